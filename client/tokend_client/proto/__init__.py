@@ -1,0 +1,1 @@
+"""Generated from proto/tokend/v1/tokenizer.proto by `make proto`."""

@@ -1,0 +1,1 @@
+"""The tokend server. Its layers import only downwards: process, transport, scheduling, text."""

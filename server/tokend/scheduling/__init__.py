@@ -1,0 +1,1 @@
+"""What every front end shares: limits, admission, batching and metrics."""

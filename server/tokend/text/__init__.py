@@ -1,0 +1,1 @@
+"""Tokenizers and everything done with them. No sockets, no asyncio, no protobuf."""

@@ -1,0 +1,60 @@
+"""What an engine does: text to ids and back, a batch at a time.
+
+Text is UTF-8 `bytes`. Ids are `bytes` too, of little-endian uint32, which is also their form on the
+wire; they never become Python ints on a hot path. A bad item gives an error in its place and does
+not harm the rest of its batch. Engines release the GIL and may be called from several threads.
+"""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from tokend.errors import InvalidInput
+
+ID_BYTES = 4
+
+
+class Engine(Protocol):
+    @property
+    def name(self) -> str:
+        """`kernel` or `library`."""
+
+    @property
+    def vocab_size(self) -> int:
+        """One more than the highest id, added tokens included."""
+
+    def encode(
+        self,
+        texts: Sequence[bytes],
+        *,
+        add_special_tokens: bool,
+        split_special_tokens: bool,
+        threads: int = 1,
+    ) -> list[bytes | InvalidInput]:
+        """`threads` is how many cores the call may use, the caller's included."""
+
+    def decode(
+        self, sequences: Sequence[bytes], *, skip_special_tokens: bool
+    ) -> list[bytes | InvalidInput]: ...
+
+    def token(self, token_id: int) -> str | None:
+        """The vocabulary's spelling of an id, or None if there is no such id."""
+
+
+def pack_ids(ids: Iterable[int]) -> bytes:
+    return array("I", ids).tobytes()
+
+
+def view_ids(ids: bytes) -> memoryview:
+    return memoryview(ids).cast("I")
+
+
+def invalid_utf8(position: int) -> InvalidInput:
+    return InvalidInput(f"the text is not valid UTF-8 at byte {position}; send it encoded as UTF-8")
+
+
+def unknown_id(token_id: int, position: int, vocab_size: int) -> InvalidInput:
+    return InvalidInput(
+        f"id {token_id} at position {position} is not in the vocabulary (ids 0 to {vocab_size - 1}); "
+        "check that the ids come from this model"
+    )

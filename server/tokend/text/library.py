@@ -1,0 +1,121 @@
+"""The general engine: Hugging Face `tokenizers`, which is also the reference for every other."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from tokend.errors import InvalidInput, StartupError
+from tokend.text.engine import invalid_utf8, unknown_id
+from tokend.text.sources import CONFIG, TOKENIZER
+from tokend.text.spec import AddedToken, Spec
+
+_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+
+
+def set_library_threads(threads: int) -> None:
+    """Keep this at 1 until after a fork: a child of a process with a thread pool encodes serially."""
+    tokenizers.set_max_threads(threads)
+
+
+class LibraryEngine:
+    name = "library"
+
+    def __init__(self, spec: Spec) -> None:
+        self._compiled = _compile(spec)
+        self.added_tokens = tuple(
+            AddedToken(token_id, token.content, **{flag: getattr(token, flag) for flag in _FLAGS})
+            for token_id, token in self._compiled.added_tokens.items()
+        )
+        self._known = _known_ids(self._compiled)
+        self.vocab_size = len(self._known) - 1
+
+    def encode(
+        self,
+        texts: Sequence[bytes],
+        *,
+        add_special_tokens: bool,
+        split_special_tokens: bool,
+        threads: int = 1,  # The library has one pool for the process: see set_library_threads.
+    ) -> list[bytes | InvalidInput]:
+        try:
+            encodings = self._compiled.encode_batch(
+                [text.decode() for text in texts],
+                add_special_tokens=add_special_tokens,
+                encode_special_tokens=split_special_tokens,
+            )
+        except Exception as error:  # The library raises bare Exception as well.
+            if len(texts) == 1:
+                return [_encode_error(error)]
+            flags = {"add_special_tokens": add_special_tokens, "split_special_tokens": split_special_tokens}
+            return [self.encode([text], threads=1, **flags)[0] for text in texts]
+        return [np.from_dlpack(encoding.ids_dlpack).astype("<u4").tobytes() for encoding in encodings]
+
+    def decode(self, sequences: Sequence[bytes], *, skip_special_tokens: bool) -> list[bytes | InvalidInput]:
+        return [self._decode_one(ids, skip_special_tokens) for ids in sequences]
+
+    def token(self, token_id: int) -> str | None:
+        return self._compiled.id_to_token(token_id)
+
+    def token_id(self, token: str) -> int | None:
+        return self._compiled.token_to_id(token)
+
+    def _decode_one(self, packed: bytes, skip_special_tokens: bool) -> bytes | InvalidInput:
+        ids: Any = np.frombuffer(packed, "<u4")
+        # The library would drop unknown ids without a word.
+        known = self._known.take(ids, mode="clip")
+        if not known.all():
+            position = int(known.argmin())
+            return unknown_id(int(ids[position]), position, self.vocab_size)
+        return self._compiled.decode(ids, skip_special_tokens).encode()
+
+
+def _compile(spec: Spec) -> tokenizers.CompiledTokenizer:
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(spec.files[TOKENIZER].decode())
+        # Only a request truncates, and nothing pads.
+        tokenizer.truncation = tokenizer.padding = None
+        tokenizer.add_tokens(_tokens_only_in_config(spec))
+        return tokenizer.compile()
+    except (StartupError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # A panic in the library is no Exception.
+        reason = " ".join(str(error).split())[:200]
+        raise StartupError(
+            f"tokenizers cannot load {TOKENIZER} ({reason}); download or export it again"
+        ) from None
+
+
+def _tokens_only_in_config(spec: Spec) -> list[tokenizers.AddedToken]:
+    """`transformers` adds these when it loads a model, so the model was trained with them."""
+    try:
+        listed = sorted(
+            (spec.config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])
+        )
+        return [
+            tokenizers.AddedToken(token["content"], **{flag: token[flag] for flag in _FLAGS if flag in token})
+            for _, token in listed
+            if token["content"] not in spec.added_contents
+        ]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise StartupError(
+            f"added_tokens_decoder in {CONFIG} is not a map from ids to tokens; download or save it again"
+        ) from None
+
+
+def _known_ids(compiled: tokenizers.CompiledTokenizer) -> np.ndarray[Any, np.dtype[np.bool_]]:
+    """Whether each id exists, since some vocabularies have gaps. One more False stands for all beyond."""
+    ids = np.fromiter(compiled.get_vocab().values(), np.int64)
+    highest = int(ids.max(initial=-1))
+    if highest >= 1 << 24:
+        raise StartupError(f"{TOKENIZER} has the id {highest}, which no real model uses; export it again")
+    known = np.zeros(highest + 2, np.bool_)
+    known[ids] = True
+    return known
+
+
+def _encode_error(error: Exception) -> InvalidInput:
+    if isinstance(error, UnicodeDecodeError):
+        return invalid_utf8(error.start)
+    return InvalidInput(f"this model's tokenizer cannot encode the text: {error}")

@@ -1,0 +1,99 @@
+"""Turns a source into a Model. Everything that reads a file or the network happens here, at start-up."""
+
+import logging
+from typing import Any
+
+from tokend.errors import StartupError
+from tokend.text.engine import view_ids
+from tokend.text.engine_choice import EngineChoice, choose_engine
+from tokend.text.library import LibraryEngine
+from tokend.text.model import Model
+from tokend.text.sources import CONFIG, TOKENIZER, Source, read_files
+from tokend.text.spec import Spec, parse_object
+
+logger = logging.getLogger(__name__)
+
+# `transformers` writes 1e30 for "no limit".
+_LONGEST_REAL_CONTEXT = 1 << 31
+
+
+def load_model(source: Source | str, engine: EngineChoice = "auto") -> Model:
+    source = Source.parse(source) if isinstance(source, str) else source
+    files = read_files(source.location)
+    try:
+        return _build(source.name, Spec.parse(files), engine)
+    except StartupError as error:
+        raise StartupError(f"{source.location}: {error}") from None
+
+
+def _build(name: str, spec: Spec, choice: EngineChoice) -> Model:
+    library = LibraryEngine(spec)
+    engine, reason = choose_engine(spec, library, choice)
+    prefix, suffix = _ids_around_text(library)
+    special_tokens = _special_tokens(spec)
+    max_length = spec.config.get("model_max_length")
+    model = Model(
+        name=name,
+        fingerprint=spec.fingerprint,
+        engine=engine,
+        engine_reason=reason,
+        pipeline=spec.pipeline,
+        added_tokens=library.added_tokens,
+        special_tokens=special_tokens,
+        special_ids={
+            role: token_id
+            for role, token in special_tokens.items()
+            if (token_id := library.token_id(token)) is not None
+        },
+        prefix_ids=prefix,
+        suffix_ids=suffix,
+        max_length=max_length
+        if isinstance(max_length, int) and 0 < max_length < _LONGEST_REAL_CONTEXT
+        else None,
+        chat_templates={},
+    )
+    _warn_if_config_disagrees(model, spec)
+    return model
+
+
+def _ids_around_text(library: LibraryEngine) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Asks the library rather than reading the post-processor, which has four formats."""
+
+    def encode(text: str, add: bool) -> tuple[int, ...]:
+        [ids] = library.encode([text.encode()], add_special_tokens=add, split_special_tokens=False)
+        return tuple(view_ids(ids)) if isinstance(ids, bytes) else ()
+
+    specials = encode("", True)
+    for token_id in reversed(range(library.vocab_size)):
+        text = library.token(token_id) or ""
+        if (bare := encode(text, False)) and not set(bare) & set(specials):
+            start = encode(text, True).index(bare[0])
+            return specials[:start], specials[start:]
+    return specials, ()
+
+
+def _special_tokens(spec: Spec) -> dict[str, str]:
+    roles: dict[str, Any] = dict(spec.config)
+    # As in `transformers`: the older file counts only where the config predates added_tokens_decoder.
+    if "added_tokens_decoder" not in roles and "special_tokens_map.json" in spec.files:
+        roles |= parse_object(spec.files["special_tokens_map.json"], "special_tokens_map.json")
+    if isinstance(extra := roles.get("extra_special_tokens"), dict):
+        roles |= extra
+    contents = {
+        role: value.get("content") if isinstance(value, dict) else value for role, value in roles.items()
+    }
+    return {
+        role: token for role, token in contents.items() if role.endswith("_token") and isinstance(token, str)
+    }
+
+
+def _warn_if_config_disagrees(model: Model, spec: Spec) -> None:
+    for role, added in (("bos_token", model.prefix_ids), ("eos_token", model.suffix_ids)):
+        wanted = spec.config.get(f"add_{role}")
+        is_added = model.special_ids[role] in added if role in model.special_ids else bool(added)
+        if isinstance(wanted, bool) and wanted != is_added:
+            logger.warning(
+                f"add_{role} is {str(wanted).lower()} in {CONFIG}, but the post-processor in {TOKENIZER} "
+                f"{'adds' if is_added else 'does not add'} it; {TOKENIZER} decides",
+                extra={"model": model.name},
+            )

@@ -1,0 +1,73 @@
+"""A loaded tokenizer: its engine, and the request options that every engine shares."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokend.errors import InvalidInput
+from tokend.text.engine import ID_BYTES, Engine, view_ids
+from tokend.text.spec import AddedToken, Json
+from tokend.text.tasks import Encoded, EncodeOptions
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str
+    fingerprint: str
+    engine: Engine
+    engine_reason: str
+    # tokenizer.json without the vocabulary, the merges and the added tokens.
+    pipeline: Json
+    added_tokens: tuple[AddedToken, ...]
+    # The config's special tokens by role, such as {"bos_token": "<bos>"}, and the ids of those that have one.
+    special_tokens: dict[str, str]
+    special_ids: dict[str, int]
+    # What the post-processor puts around a text.
+    prefix_ids: tuple[int, ...]
+    suffix_ids: tuple[int, ...]
+    # The model's context length, if its config states one.
+    max_length: int | None
+    # Jinja sources by name; the usual one is "default".
+    chat_templates: dict[str, str]
+
+    def encode(
+        self, texts: Sequence[bytes], options: EncodeOptions, threads: int = 1
+    ) -> list[Encoded | InvalidInput]:
+        results = self.engine.encode(
+            texts,
+            add_special_tokens=options.add_special_tokens,
+            split_special_tokens=options.split_special_tokens,
+            threads=threads,
+        )
+        return [
+            self.apply_options(text, ids, options) if isinstance(ids, bytes) else ids
+            for text, ids in zip(texts, results, strict=True)
+        ]
+
+    def decode(self, sequences: Sequence[bytes], skip_special_tokens: bool) -> list[bytes | InvalidInput]:
+        return self.engine.decode(sequences, skip_special_tokens=skip_special_tokens)
+
+    def apply_options(self, text: bytes, ids: bytes, options: EncodeOptions) -> Encoded | InvalidInput:
+        """Shapes all the ids of `text` into the answer that `options` asks for."""
+        encoded = Encoded(ids, len(ids) // ID_BYTES)
+        try:
+            if options.max_tokens is not None and encoded.count > options.max_tokens:
+                self._truncate(encoded, options.max_tokens, options)
+        except InvalidInput as error:
+            return error
+        if options.count_only:
+            encoded.ids = b""
+        elif options.return_tokens:
+            encoded.tokens = [self.engine.token(token_id) or "" for token_id in view_ids(encoded.ids)]
+        return encoded
+
+    def _truncate(self, encoded: Encoded, limit: int, options: EncodeOptions) -> None:
+        before, after = (len(self.prefix_ids), len(self.suffix_ids)) if options.add_special_tokens else (0, 0)
+        if limit < before + after:
+            raise InvalidInput(
+                f"max_tokens is {limit}, but the model adds {before + after} special tokens; "
+                "raise it, or turn add_special_tokens off"
+            )
+        start = before if options.truncation_side == "left" else limit - after
+        end = start + encoded.count - limit
+        encoded.ids = encoded.ids[: start * ID_BYTES] + encoded.ids[end * ID_BYTES :]
+        encoded.count, encoded.truncated = limit, True

@@ -1,0 +1,71 @@
+"""The parsed form of a model's files. It is large, and is dropped once the model has loaded."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from tokend.errors import StartupError
+from tokend.text.sources import CONFIG, TOKENIZER
+
+Json = dict[str, Any]
+
+
+class AddedToken(msgspec.Struct, frozen=True, gc=False):
+    id: int
+    content: str
+    special: bool = False
+    normalized: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+
+
+@dataclass(frozen=True)
+class Spec:
+    files: dict[str, bytes]
+    # tokenizer.json without the vocabulary, the merges and the added tokens.
+    pipeline: Json
+    # Left as JSON text: as Python objects, Gemma's take a second and 250 MB.
+    vocab: msgspec.Raw
+    merges: msgspec.Raw
+    added_contents: frozenset[str]
+    config: Json
+
+    @classmethod
+    def parse(cls, files: dict[str, bytes]) -> "Spec":
+        sections = parse_object(files[TOKENIZER], TOKENIZER, msgspec.Raw)
+        if "model" not in sections:
+            raise StartupError(f"{TOKENIZER} has no 'model' section; give the model's own {TOKENIZER}")
+        model = parse_object(sections.pop("model"), f"the 'model' section of {TOKENIZER}", msgspec.Raw)
+        vocab, merges = model.pop("vocab", msgspec.Raw(b"{}")), model.pop("merges", msgspec.Raw(b"[]"))
+        pipeline = _decode_values(sections) | {"model": _decode_values(model)}
+        try:
+            added = frozenset(token["content"] for token in pipeline.pop("added_tokens", None) or ())
+        except (KeyError, TypeError):
+            raise StartupError(
+                f"added_tokens in {TOKENIZER} is not a list of tokens; export it again"
+            ) from None
+        return cls(files, pipeline, vocab, merges, added, parse_object(files.get(CONFIG, b"{}"), CONFIG))
+
+    @property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for name, content in sorted(self.files.items()):
+            digest.update(f"{name}\0{len(content)}\0".encode())
+            digest.update(content)
+        return digest.hexdigest()[:32]
+
+
+def parse_object(content: bytes | msgspec.Raw, name: str, values: Any = Any) -> Json:
+    try:
+        return msgspec.json.decode(content, type=dict[str, values])
+    except (ValueError, RecursionError) as error:
+        raise StartupError(
+            f"{name} is not a valid JSON object ({error}); download or save it again"
+        ) from None
+
+
+def _decode_values(raw: dict[str, msgspec.Raw]) -> Json:
+    return parse_object(msgspec.json.encode(raw), TOKENIZER)

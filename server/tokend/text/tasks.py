@@ -1,0 +1,42 @@
+"""What callers ask of a model, and what they get back."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+OffsetUnit = Literal["bytes", "chars"]
+
+
+class EncodeOptions(Struct, frozen=True, gc=False):
+    add_special_tokens: bool = True
+    split_special_tokens: bool = False
+    max_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "right"
+    count_only: bool = False
+    return_tokens: bool = False
+    offsets: OffsetUnit | None = None
+
+
+class Chat(Struct, gc=False):
+    """A conversation as parsed JSON, not yet checked."""
+
+    messages: list[Any]
+    tools: list[Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_args: dict[str, Any] | None = None
+    escape_content: bool = False
+    return_text: bool = False
+
+
+class Encoded(Struct, gc=False):
+    ids: bytes
+    count: int
+    truncated: bool = False
+    tokens: list[str] | None = None
+    # Start and end of each token, packed like ids.
+    offsets: bytes = b""
+    # For chats: the rendered prompt, if asked for, and how its bytes fared in the history cache.
+    text: bytes = b""
+    cache_hit_bytes: int = 0
+    cache_miss_bytes: int = 0
