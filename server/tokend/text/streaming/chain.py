@@ -26,8 +26,13 @@ class _Input(Enum):
 
 
 class Chain:
-    def __init__(self, decoder: Json | None) -> None:
-        self._stages = tuple(_stages(decoder))
+    def __init__(self, pipeline: Json) -> None:
+        # The library keeps such a model's vocabulary as bytes, and joins them whatever the decoder says.
+        self.is_byte_level = bool(pipeline["model"].get("byte_level")) or any(
+            step.get("type") == "ByteLevel"
+            for step in _flatten(pipeline.get("pre_tokenizer") or {}, "pretokenizers")
+        )
+        self._stages = [stages.ByteLevel()] if self.is_byte_level else list(_stages(pipeline.get("decoder")))
         self.initial: State = tuple(stage.initial for stage in self._stages)
         self.steady: State = tuple(stage.steady for stage in self._stages)
 
@@ -59,7 +64,7 @@ def _stages(decoder: Json | None) -> Iterator[Stage]:
         yield FirstDiffers(str, lambda token: " " + token)
         return
     given = _Input.TOKENS
-    for step in _flatten(decoder):
+    for step in _flatten(decoder, "decoders"):
         kind = step.get("type")
         if kind != "Fuse":
             yield _token_stage(step) if given is _Input.TOKENS else _text_stage(step, given)
@@ -69,10 +74,10 @@ def _stages(decoder: Json | None) -> Iterator[Stage]:
             given = _Input.RUNS
 
 
-def _flatten(decoder: Json) -> list[Json]:
-    if decoder.get("type") != "Sequence":
-        return [decoder]
-    return [step for inner in decoder["decoders"] for step in _flatten(inner)]
+def _flatten(component: Json, key: str) -> list[Json]:
+    if component.get("type") != "Sequence":
+        return [component]
+    return [step for inner in component[key] for step in _flatten(inner, key)]
 
 
 def _token_stage(step: Json) -> Stage:

@@ -18,7 +18,7 @@ class Detokenizer:
     def __init__(self, model: Model) -> None:
         self._refusal = ""
         try:
-            chain = Chain(model.pipeline.get("decoder"))
+            chain = Chain(model.pipeline)
         except NotStreamable as reason:
             self._refusal = f"model {model.name} cannot be decoded as a stream: {reason}; use Decode instead"
         else:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
+from tokend.text.engine import pack_ids
 from tokend.text.model import Model
 from tokend.text.streaming.chain import Chain, State
-from tokend.text.streaming.stages import REPLACEMENT
+from tokend.text.streaming.stages import REPLACEMENT, spell_as_bytes
 
 # Ids taken from the middle of a text may open with the last three bytes of a character. They read as three
 # U+FFFD at most, so a fourth one, or any other character, shows that the start no longer matters.
@@ -19,6 +20,7 @@ class Pieces:
         # vocabulary bounds it.
         self.steady: dict[int, str] = {}
         self._engine = model.engine
+        self._added = {token.id for token in model.added_tokens if chain.is_byte_level}
         self._skipped = {token.id for token in model.added_tokens if token.special and skip_special_tokens}
 
     def advance(self, state: State, token_id: int) -> tuple[State, str | None]:
@@ -26,7 +28,7 @@ class Pieces:
         is_steady = state == self.chain.steady
         if is_steady and (text := self.steady.get(token_id)) is not None:
             return state, text
-        token = self._engine.token(token_id) if 0 <= token_id < self._engine.vocab_size else None
+        token = self._token(token_id)
         if token is None:
             return state, None
         after, text = (state, "") if token_id in self._skipped else self.chain.feed(state, token)
@@ -51,6 +53,14 @@ class Pieces:
                 return after, text
             size *= 8
         return self.read(state, ids)
+
+    def _token(self, token_id: int) -> str | None:
+        token = self._engine.token(token_id) if 0 <= token_id < self._engine.vocab_size else None
+        if token and token_id in self._added:
+            # A byte-level model takes an added token literally, unless its vocabulary has the token too.
+            [alone] = self._engine.decode([pack_ids([token_id])], skip_special_tokens=False)
+            return spell_as_bytes(token) if alone == token.encode() else token
+        return token
 
 
 def context_in(text: str) -> int:

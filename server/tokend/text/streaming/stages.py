@@ -26,6 +26,7 @@ _PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE_BYTES)))
 }
+_LETTER_OF = {byte: letter for letter, byte in _BYTE_OF.items()}
 _ONE_MARK_PER_BYTE = dict.fromkeys(range(0xDC80, 0xDD00), REPLACEMENT)
 
 
@@ -153,6 +154,11 @@ class ByteFallback(_Utf8):
 def _whole_characters(data: bytes, errors: str) -> tuple[bytes, str]:
     text, used = codecs.utf_8_decode(data, errors, False)
     return data[used:], text
+
+
+def spell_as_bytes(text: str) -> str:
+    """The token that ByteLevel reads as `text`."""
+    return "".join([_LETTER_OF[byte] for byte in text.encode()])
 
 
 def clean_up(token: str) -> str:
