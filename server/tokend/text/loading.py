@@ -1,9 +1,11 @@
 """Turns a source into a Model. Everything that reads a file or the network happens here, at start-up."""
 
+import hashlib
 import logging
 from typing import Any
 
 from tokend.errors import StartupError
+from tokend.text.chat.files import checked_override, declared_controls, read_templates
 from tokend.text.engine import view_ids
 from tokend.text.engine_choice import EngineChoice, choose_engine
 from tokend.text.library import LibraryEngine
@@ -17,16 +19,20 @@ logger = logging.getLogger(__name__)
 _LONGEST_REAL_CONTEXT = 1 << 31
 
 
-def load_model(source: Source | str, engine: EngineChoice = "auto") -> Model:
+def load_model(
+    source: Source | str, engine: EngineChoice = "auto", chat_template: str | None = None
+) -> Model:
+    """`chat_template` is Jinja source that replaces the model's own templates."""
+    override = None if chat_template is None else checked_override(chat_template)
     source = Source.parse(source) if isinstance(source, str) else source
     files = read_files(source.location)
     try:
-        return _build(source.name, Spec.parse(files), engine)
+        return _build(source.name, Spec.parse(files), engine, override)
     except StartupError as error:
         raise StartupError(f"{source.location}: {error}") from None
 
 
-def _build(name: str, spec: Spec, choice: EngineChoice) -> Model:
+def _build(name: str, spec: Spec, choice: EngineChoice, override: str | None) -> Model:
     library = LibraryEngine(spec)
     engine, reason = choose_engine(spec, library, choice)
     prefix, suffix = _ids_around_text(library)
@@ -34,7 +40,7 @@ def _build(name: str, spec: Spec, choice: EngineChoice) -> Model:
     max_length = spec.config.get("model_max_length")
     model = Model(
         name=name,
-        fingerprint=spec.fingerprint,
+        fingerprint=_fingerprint(spec, override),
         engine=engine,
         engine_reason=reason,
         pipeline=spec.pipeline,
@@ -50,10 +56,18 @@ def _build(name: str, spec: Spec, choice: EngineChoice) -> Model:
         max_length=max_length
         if isinstance(max_length, int) and 0 < max_length < _LONGEST_REAL_CONTEXT
         else None,
-        chat_templates={},
+        chat_templates=read_templates(spec) if override is None else {"default": override},
+        declared_controls=declared_controls(spec),
     )
     _warn_if_config_disagrees(model, spec)
     return model
+
+
+def _fingerprint(spec: Spec, override: str | None) -> str:
+    of_files = spec.fingerprint
+    if override is None:
+        return of_files
+    return hashlib.sha256(f"{of_files}\0{override}".encode()).hexdigest()[: len(of_files)]
 
 
 def _ids_around_text(library: LibraryEngine) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tokend.errors import InvalidInput
 from tokend.text.engine import ID_BYTES, Engine, view_ids
+from tokend.text.offsets import OffsetFinder
 from tokend.text.spec import AddedToken, Json
-from tokend.text.tasks import Encoded, EncodeOptions
+from tokend.text.tasks import Encoded, EncodeOptions, OffsetUnit
+
+_SPAN_BYTES = 2 * ID_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +32,8 @@ class Model:
     max_length: int | None
     # Jinja sources by name; the usual one is "default".
     chat_templates: dict[str, str]
+    # Added tokens that the files declare to be control tokens, whatever they look like.
+    declared_controls: frozenset[str] = frozenset()
 
     def encode(
         self, texts: Sequence[bytes], options: EncodeOptions, threads: int = 1
@@ -38,6 +44,10 @@ class Model:
             split_special_tokens=options.split_special_tokens,
             threads=threads,
         )
+        if options.max_tokens is None and not (
+            options.count_only or options.return_tokens or options.offsets
+        ):
+            return [Encoded(ids, len(ids) // ID_BYTES) if isinstance(ids, bytes) else ids for ids in results]
         return [
             self.apply_options(text, ids, options) if isinstance(ids, bytes) else ids
             for text, ids in zip(texts, results, strict=True)
@@ -50,6 +60,8 @@ class Model:
         """Shapes all the ids of `text` into the answer that `options` asks for."""
         encoded = Encoded(ids, len(ids) // ID_BYTES)
         try:
+            if options.offsets and not options.count_only:
+                encoded.offsets = self._offsets(text, ids, options.offsets, options)
             if options.max_tokens is not None and encoded.count > options.max_tokens:
                 self._truncate(encoded, options.max_tokens, options)
         except InvalidInput as error:
@@ -60,8 +72,21 @@ class Model:
             encoded.tokens = [self.engine.token(token_id) or "" for token_id in view_ids(encoded.ids)]
         return encoded
 
+    @cached_property
+    def _offset_finder(self) -> OffsetFinder:
+        return OffsetFinder(self.engine, self.pipeline, self.added_tokens)
+
+    def _added_around(self, options: EncodeOptions) -> tuple[int, int]:
+        return (len(self.prefix_ids), len(self.suffix_ids)) if options.add_special_tokens else (0, 0)
+
+    def _offsets(self, text: bytes, ids: bytes, unit: OffsetUnit, options: EncodeOptions) -> bytes:
+        """The post-processor's ids are nowhere in the text, so each gets (0, 0)."""
+        before, after = self._added_around(options)
+        spans = self._offset_finder.find(text, ids[before * ID_BYTES : len(ids) - after * ID_BYTES], unit)
+        return bytes(before * _SPAN_BYTES) + spans + bytes(after * _SPAN_BYTES)
+
     def _truncate(self, encoded: Encoded, limit: int, options: EncodeOptions) -> None:
-        before, after = (len(self.prefix_ids), len(self.suffix_ids)) if options.add_special_tokens else (0, 0)
+        before, after = self._added_around(options)
         if limit < before + after:
             raise InvalidInput(
                 f"max_tokens is {limit}, but the model adds {before + after} special tokens; "
@@ -70,4 +95,5 @@ class Model:
         start = before if options.truncation_side == "left" else limit - after
         end = start + encoded.count - limit
         encoded.ids = encoded.ids[: start * ID_BYTES] + encoded.ids[end * ID_BYTES :]
+        encoded.offsets = encoded.offsets[: start * _SPAN_BYTES] + encoded.offsets[end * _SPAN_BYTES :]
         encoded.count, encoded.truncated = limit, True

@@ -1,0 +1,57 @@
+"""Parses JSON that a caller sent, keeping key order and integers of any size."""
+
+import codecs
+import gc
+import re
+from typing import Any
+
+import msgspec
+
+from tokend.errors import InvalidInput, OverLimit
+
+_decode = msgspec.json.Decoder().decode
+# Consumes every other escape too, so that the "u" after an escaped backslash starts nothing.
+_ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a-f][0-9a-f]{2})|\\.", re.IGNORECASE)
+_ESCAPES_INSPECTED = 100_000
+
+
+def parse_json(data: bytes, what: str, max_depth: int) -> Any:
+    """`what` names the input in errors. A scalar has depth 0, and `[[]]` has depth 2."""
+    data = data.removeprefix(codecs.BOM_UTF8)
+    try:
+        value = _decode(data)
+    except RecursionError:
+        raise _too_deep(what, max_depth) from None
+    except ValueError as error:
+        raise InvalidInput(f"{what} {_fault(data, error)}") from None
+    if _is_deeper(value, max_depth):
+        raise _too_deep(what, max_depth)
+    return value
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    level = [value]
+    for _ in range(depth):
+        # The members of every list and dict of one level, with no Python step for each.
+        level = gc.get_referents(*level)
+        if not level:
+            return False
+    return not {list, dict}.isdisjoint(map(type, level))
+
+
+def _too_deep(what: str, max_depth: int) -> OverLimit:
+    return OverLimit(f"the nesting of {what}", max_depth, "--max-json-depth")
+
+
+def _fault(data: bytes, error: ValueError) -> str:
+    try:
+        data.decode()
+    except UnicodeDecodeError as invalid:
+        return f"is not valid UTF-8 at byte {invalid.start}; send it encoded as UTF-8"
+    for _, escape in zip(range(_ESCAPES_INSPECTED), _ESCAPE.finditer(data), strict=False):
+        if escape["lone"]:
+            return (
+                f"has the lone surrogate {escape['lone'].decode()} at byte {escape.start()}; "
+                "send whole characters"
+            )
+    return f"is not valid JSON ({error})"
