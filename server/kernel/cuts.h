@@ -1,0 +1,135 @@
+// Where text can be cut so that the two sides, encoded apart, give the ids of the whole.
+//
+// Every stage of the pipeline declares the neighbouring characters that it may treat together. Text is
+// cut between all others. A needless `join` only costs speed; a missing one gives wrong ids.
+#pragma once
+
+#include "utf8.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace tokend {
+
+class Cuts {
+ public:
+  // Stand-ins for `join`.
+  static constexpr char32_t kAny = 0x110000, kAnyNonAscii = 0x110001;
+  // `scan` reads this many bytes on either side of its text, and may write this many spare offsets.
+  static constexpr size_t kMargin = 72;
+
+  explicit Cuts(bool vectorised) : joined_(kSlots * kSlots / 8), by_bytes_(1 << 16) {
+#if defined(__x86_64__)
+    vectorised_ = vectorised && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2") &&
+                  __builtin_cpu_supports("avx512bw");
+#endif
+  }
+
+  bool vectorised() const { return vectorised_; }
+
+  // A space and "▁" count as one character here.
+  void join(char32_t left, char32_t right) {
+    each_slot(left, [&](size_t row) {
+      each_slot(right, [&](size_t column) { joined_[(row * kSlots + column) / 8] |= 1 << column % 8; });
+    });
+  }
+
+  // Call after the last `join`.
+  void seal() {
+    for (size_t left = 0; left < 256; ++left) {
+      for (size_t right = 0; right < 256; ++right) {
+        bool ascii = (left | right) < 128;
+        by_bytes_[left | right << 8] = ascii ? !is_joined(left, right) : is_continuation(right) ? 0 : kAskChars;
+        if (ascii && !is_joined(left, right)) ascii_cuts_[right / 8][left] |= 1 << right % 8;
+      }
+    }
+  }
+
+  // Writes the offsets of the cuts inside the text, in order, and returns their number. The text need
+  // not be valid: a cut never falls before a continuation byte, so its pieces are valid only if it is.
+  size_t scan(const char* text, size_t size, uint16_t* offsets) const {
+#if defined(__x86_64__)
+    if (vectorised_) return scan_avx512(text, size, offsets);
+#endif
+    size_t count = 0;
+    for (size_t at = 1; at < size; ++at) offsets[count] = at, count += cuts_at(text + at);
+    return count;
+  }
+
+  // A cut at or after `from`, or else the end. Needs no margin, and so overlooks cuts at the very edges.
+  size_t next(Text text, size_t from) const {
+    for (size_t at = std::max<size_t>(from, 2); at + 4 <= text.size(); ++at)
+      if (cuts_at(&text[at])) return at;
+    return text.size();
+  }
+
+ private:
+  // An ASCII character has a slot of its own. Others share by their low 11 bits, which their last two bytes hold.
+  static constexpr size_t kSlots = 128 + 2048;
+  static constexpr uint8_t kAskChars = 2;
+
+  static void each_slot(char32_t code, auto visit) {
+    if (code >= kAny) {
+      for (size_t slot = code == kAny ? 0 : 128; slot < kSlots; ++slot) visit(slot);
+    } else if (code == ' ' || code == kMetaspaceChar) {
+      visit(' '), visit(128 + kMetaspaceChar % 2048);
+    } else {
+      visit(code < 128 ? code : 128 + code % 2048);
+    }
+  }
+
+  static size_t slot_before(const char* end) {
+    size_t last = uint8_t(end[-1]);
+    return last + (-(last >> 7) & (end[-2] & 31) << 6);
+  }
+
+  bool is_joined(size_t row, size_t column) const { return joined_[(row * kSlots + column) / 8] >> column % 8 & 1; }
+  bool cuts_chars_at(const char* at) const { return !is_joined(slot_before(at), slot_before(at + char_length(*at))); }
+
+  size_t cuts_at(const char* at) const {
+    size_t verdict = by_bytes_[load<uint16_t>(at - 1)];
+    return verdict == kAskChars ? cuts_chars_at(at) : verdict;
+  }
+
+#if defined(__x86_64__)
+  // Looks up 64 ASCII pairs at once: the left byte picks from each of 16 rows, and the right byte picks a row and a bit.
+  [[gnu::target("avx512f,avx512bw,avx512vbmi,avx512vbmi2,bmi,bmi2,popcnt")]]
+  size_t scan_avx512(const char* text, size_t size, uint16_t* offsets) const {
+    alignas(64) static constexpr uint16_t kLanes[32] = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
+                                                        16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
+    uint16_t* out = offsets;
+    for (size_t base = 1; base < size; base += 64) {
+      __m512i left = _mm512_loadu_si512(text + base - 1), right = _mm512_loadu_si512(text + base);
+      __m512i row = _mm512_and_si512(right, _mm512_set1_epi8(0x78)), bits = _mm512_setzero_si512();
+#pragma GCC unroll 16
+      for (int i = 0; i < 16; ++i) {
+        __m512i low = _mm512_loadu_si512(ascii_cuts_[i]), high = _mm512_loadu_si512(ascii_cuts_[i] + 64);
+        bits = _mm512_mask_mov_epi8(bits, _mm512_cmpeq_epi8_mask(row, _mm512_set1_epi8(8 * i)),
+                                    _mm512_permutex2var_epi8(low, left, high));
+      }
+      __m512i bit = _mm512_shuffle_epi8(_mm512_set1_epi64(0x8040201008040201), right);
+      uint64_t non_ascii = _mm512_movepi8_mask(_mm512_or_si512(left, right));
+      uint64_t continuations = _mm512_cmplt_epi8_mask(right, _mm512_set1_epi8(-64));
+      uint64_t cuts = _mm512_test_epi8_mask(bits, bit) & ~non_ascii;
+      for (uint64_t ask = non_ascii & ~continuations; ask; ask &= ask - 1)
+        cuts |= uint64_t(cuts_chars_at(text + base + std::countr_zero(ask))) << std::countr_zero(ask);
+      cuts = _bzhi_u64(cuts, std::min<size_t>(size - base, 64));
+
+      for (int half = 0; half < 64; half += 32) {
+        __m512i lanes = _mm512_add_epi16(_mm512_load_si512(kLanes), _mm512_set1_epi16(base + half));
+        _mm512_storeu_si512(out, _mm512_maskz_compress_epi16(uint32_t(cuts >> half), lanes));
+        out += std::popcount(uint32_t(cuts >> half));
+      }
+    }
+    return out - offsets;
+  }
+#endif
+
+  Table<uint8_t> joined_;    // A bit for each pair of slots.
+  Table<uint8_t> by_bytes_;  // For each pair of bytes: 0 joined, 1 cut, or kAskChars.
+  uint8_t ascii_cuts_[16][128] = {};
+  bool vectorised_ = false;
+};
+
+}  // namespace tokend

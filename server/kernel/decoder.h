@@ -1,0 +1,117 @@
+// Ids to text, as the chain Replace, ByteFallback, Fuse, Strip gives it.
+#pragma once
+
+#include "vocabulary.h"
+
+namespace tokend {
+
+class Decoder {
+ public:
+  Decoder(const Recipe& recipe, const Spellings& spellings)
+      : entries_(spellings.size() + 1), strip_spaces_(recipe.strip_spaces) {
+    std::vector<bool> special(spellings.size());
+    for (const AddedToken& token : recipe.added_tokens) special[token.id] = token.special;
+    std::string text;
+    for (Id id = 0; id < entries_.size(); ++id) {
+      Entry& entry = entries_[id];
+      if (!spellings.has(id)) {
+        entry.tag = kUnknown;
+        continue;
+      }
+      text.clear();
+      append_replaced(text, spellings[id], kMetaspace, " ");
+      std::optional<uint8_t> byte = recipe.decode_bytes ? byte_named_by(text) : std::nullopt;
+      if (!byte && !special[id] && text.size() <= sizeof entry.text) {
+        entry.tag = text.copy(entry.text, text.size());
+        continue;
+      }
+      if (byte) text.assign(1, char(*byte));
+      Elsewhere place{uint32_t(other_text_.size()), uint32_t(text.size())};
+      std::memcpy(entry.text, &place, sizeof place);
+      entry.tag = kElsewhere | (byte ? kByte : 0) | (special[id] ? kSpecial : 0);
+      other_text_ += text;
+    }
+  }
+
+  // `packed` is little-endian uint32. Returns the position of the first unknown id, or kNowhere.
+  size_t decode(Text packed, bool skip_special, Buffer<char>& out) const {
+    const size_t count = packed.size() / sizeof(Id), start = out.size(), beyond = entries_.size() - 1;
+    const Entry* entries = entries_.data();
+    auto entry_at = [&](size_t i) -> const Entry& {
+      return entries[std::min<size_t>(load<Id>(packed.data() + i * sizeof(Id)), beyond)];
+    };
+    size_t byte_run = kNowhere;  // Where the unchecked text of byte tokens starts.
+    for (size_t i = 0; i < count;) {
+      const Entry& entry = entry_at(i);
+      if (entry.tag == kUnknown) return i;
+      if (skip_special && entry.tag & kSpecial) {
+        ++i;
+        continue;
+      }
+      if (!(entry.tag & kByte)) close_byte_run(byte_run, out);
+      if (entry.tag & kElsewhere) {
+        if (entry.tag & kByte) byte_run = std::min(byte_run, out.size());
+        auto place = load<Elsewhere>(entry.text);
+        out.append({other_text_.data() + place.start, place.size}), ++i;
+        continue;
+      }
+      size_t stop = std::min(count, i + kStride);
+      char* end = out.room((stop - i) * sizeof(Entry));
+      for (; i < stop; ++i) {
+        const Entry& plain = entry_at(i);
+        size_t size = plain.tag;
+        if (size >= kElsewhere) break;
+        std::memcpy(end, &plain, sizeof plain);
+        end += size;
+      }
+      out.end_at(end);
+    }
+    close_byte_run(byte_run, out);
+    strip(start, out);
+    return kNowhere;
+  }
+
+ private:
+  static constexpr size_t kStride = 1024;
+  // A tag below kElsewhere is the size of text that lies in the entry itself.
+  static constexpr uint8_t kElsewhere = 16, kByte = 32, kSpecial = 64, kUnknown = 128;
+
+  struct Entry {
+    char text[15];
+    uint8_t tag;
+  };
+  struct Elsewhere {
+    uint32_t start, size;
+  };
+
+  static std::optional<uint8_t> byte_named_by(Text token) {
+    if (token.size() != 6 || !token.starts_with("<0x") || token[5] != '>') return std::nullopt;
+    uint8_t byte = 0;
+    // The library's number parser takes a plus sign.
+    auto [end, error] = std::from_chars(&token[3 + (token[3] == '+')], &token[5], byte, 16);
+    return error == std::errc() && end == &token[5] ? std::optional(byte) : std::nullopt;
+  }
+
+  // One flaw turns every byte of a run into U+FFFD.
+  static void close_byte_run(size_t& run, Buffer<char>& out) {
+    size_t start = std::exchange(run, kNowhere);
+    if (start == kNowhere) return;
+    size_t size = out.size() - start;
+    if (first_invalid({out.data() + start, size}) == kNowhere) return;
+    out.shorten(start);
+    while (size--) out.append(Text("\xEF\xBF\xBD"));
+  }
+
+  void strip(size_t start, Buffer<char>& out) const {
+    char* text = out.data() + start;
+    size_t size = out.size() - start, spaces = 0;
+    while (spaces < std::min(strip_spaces_, size) && text[spaces] == ' ') ++spaces;
+    if (spaces) out.end_at(std::copy(text + spaces, text + size, text));
+  }
+
+  Table<Entry> entries_;  // By id. The last stands for every id beyond the vocabulary.
+  std::string other_text_;
+  size_t strip_spaces_;
+};
+
+}  // namespace tokend

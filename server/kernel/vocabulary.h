@@ -1,0 +1,103 @@
+// The model's tokens and merges as the file lists them. Other tables are built from this, and then it goes.
+#pragma once
+
+#include "json_reader.h"
+#include "piece_table.h"
+
+namespace tokend {
+
+// Ids and merge ranks share a space of this many bits, so that a merge fits in one machine word.
+inline constexpr int kSymbolBits = 21;
+inline constexpr Id kNoId = (1 << kSymbolBits) - 1;
+
+// The spelling of each id.
+class Spellings {
+ public:
+  size_t size() const { return spans_.size(); }
+  size_t bytes() const { return text_.size(); }
+  bool has(size_t id) const { return id < size() && spans_[id].start != kAbsent; }
+  Text operator[](Id id) const { return {text_.data() + spans_[id].start, spans_[id].size}; }
+
+  void set(Id id, Text spelling) {
+    if (id >= kNoId || bytes() + spelling.size() > 1 << 30) throw Unsupported("its vocabulary is too large");
+    if (first_invalid(spelling) != kNowhere) throw Unsupported("one of its tokens is not valid UTF-8");
+    if (id >= size()) spans_.resize(id + 1);
+    spans_[id] = {uint32_t(bytes()), uint32_t(spelling.size())};
+    text_.append(spelling);
+  }
+
+ private:
+  static constexpr uint32_t kAbsent = ~0u;
+  struct Span {
+    uint32_t start = kAbsent, size = 0;
+  };
+
+  std::string text_;
+  std::vector<Span> spans_;
+};
+
+class Vocabulary {
+ public:
+  struct Merge {
+    Id left, right, result;
+  };
+
+  explicit Vocabulary(const Recipe& recipe) {
+    read_tokens(JsonReader(recipe.vocab, "vocab"));
+    read_merges(JsonReader(recipe.merges, "merges"));
+    if (tokens.size() + merges.size() >= kNoId) throw Unsupported("its vocabulary is too large");
+  }
+
+  Id find(Text token) const {
+    auto ids = ids_.find(token);
+    return ids.empty() ? kNoId : ids[0];
+  }
+
+  Spellings tokens;
+  std::vector<Merge> merges;  // By rank.
+
+ private:
+  void read_tokens(JsonReader json) {
+    std::string token;
+    size_t count = 0;
+    json.each('{', '}', [&] {
+      token.clear();
+      json.append_string(token);
+      json.expect(':');
+      Id id = json.number();
+      if (tokens.has(id)) throw Unsupported("two of its tokens share an id");
+      tokens.set(id, token), ++count;
+    });
+    ids_ = PieceTable(count, tokens.bytes() + count * sizeof(Id));
+    for (Id id = 0; id < tokens.size(); ++id) {
+      if (!tokens.has(id)) continue;
+      if (find(tokens[id]) != kNoId || !ids_.insert(tokens[id], PieceTable::hash(tokens[id]), {&id, 1}))
+        throw Unsupported("its vocabulary lists a token twice");
+    }
+  }
+
+  // A merge is written either ["a", "b"] or "a b".
+  void read_merges(JsonReader json) {
+    std::string both;
+    json.each('[', ']', [&] {
+      both.clear();
+      bool is_pair = json.take('[');
+      json.append_string(both);
+      size_t split = is_pair ? both.size() : both.find(' ');
+      if (is_pair) {
+        json.expect(','), json.append_string(both), json.expect(']');
+      } else {
+        if (split == kNowhere || split != both.rfind(' ')) json.fail();
+        both.erase(split, 1);
+      }
+      Merge merge{find(Text(both).substr(0, split)), find(Text(both).substr(split)), find(both)};
+      if (merge.left == kNoId || merge.right == kNoId || merge.result == kNoId)
+        throw Unsupported("one of its merges names a token that is not in the vocabulary");
+      merges.push_back(merge);
+    });
+  }
+
+  PieceTable ids_;
+};
+
+}  // namespace tokend

@@ -1,0 +1,1 @@
+"""The fast engine for SentencePiece-style BPE: the Python side of server/kernel."""

@@ -1,0 +1,45 @@
+"""The kernel behind the Engine interface."""
+
+from collections.abc import Sequence
+
+from tokend.errors import InvalidInput
+from tokend.text.engine import invalid_utf8, unknown_id
+from tokend.text.kernel.recipe import Recipe, Unsupported
+
+
+class KernelEngine:
+    name = "kernel"
+
+    def __init__(self, recipe: Recipe, **tuning: int) -> None:
+        """`tuning` changes speed and memory, never a result: see Tuning in server/kernel/recipe.h."""
+        try:
+            from tokend.text.kernel import _native
+        except ImportError:
+            raise Unsupported(
+                "the kernel was not built; install a C++20 compiler, then install tokend again"
+            ) from None
+        try:
+            self._kernel = _native.Kernel(recipe, **tuning)
+        except _native.Unsupported as error:
+            raise Unsupported(str(error)) from None
+        self.vocab_size = self._kernel.vocab_size
+        self.vectorised = self._kernel.vectorised
+
+    def encode(
+        self,
+        texts: Sequence[bytes],
+        *,
+        add_special_tokens: bool,
+        split_special_tokens: bool,
+        threads: int = 1,
+    ) -> list[bytes | InvalidInput]:
+        return self._kernel.encode(texts, add_special_tokens, split_special_tokens, threads, invalid_utf8)
+
+    def decode(self, sequences: Sequence[bytes], *, skip_special_tokens: bool) -> list[bytes | InvalidInput]:
+        return self._kernel.decode(sequences, skip_special_tokens, unknown_id)
+
+    def token(self, token_id: int) -> str | None:
+        return self._kernel.token(token_id)
+
+    def drop_caches(self) -> None:
+        self._kernel.drop_caches()
