@@ -1,0 +1,89 @@
+"""The shapes of a prompt, plain or chat, each encoded as the server would encode it."""
+
+from collections.abc import Sequence
+
+from tokend.errors import RequestError, StartupError
+from tokend.text.chat import ChatEncoder, HistoryCache
+from tokend.text.engine import view_ids
+from tokend.text.model import Model
+from tokend.text.tasks import Chat, Encoded, EncodeOptions
+
+Messages = list[dict[str, str]]
+
+# Engines cache prefixes in blocks of this many tokens.
+BLOCK = 16
+
+_MAX_RENDER_BYTES = 1 << 28
+_BARE = EncodeOptions(add_special_tokens=False)
+
+
+class Form:
+    """A plain prompt: the content of a lone message, with the specials that Encode adds."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        # How many ids come before a prompt's start, and after it when it has no body.
+        self.before, self.after = len(model.prefix_ids), len(model.suffix_ids)
+
+    def messages(self, start: str, body: str = "") -> Messages:
+        return [{"role": "user", "content": start + body}]
+
+    def encode(self, messages: Messages) -> memoryview:
+        [result] = self._model.encode([messages[0]["content"].encode()], EncodeOptions())
+        return view_ids(_ids(result))
+
+    def start_ids(self, start: str) -> tuple[int, ...]:
+        ids = self.encode(self.messages(start))
+        return tuple(ids[self.before : len(ids) - self.after])
+
+
+class ChatForm(Form):
+    """A conversation, through the model's template and with the generation prompt."""
+
+    def __init__(self, model: Model, system_lead_in: str = "") -> None:
+        """With a `system_lead_in`, the start is a system message, and the user's opens with the lead-in."""
+        self._encoder = ChatEncoder(model, HistoryCache(0), max_render_bytes=_MAX_RENDER_BYTES)
+        self._lead_in = system_lead_in
+        one, other = (self.encode(self.messages(word)).tolist() for word in ("a", "I"))
+        if one == other:
+            raise StartupError("the chat template leaves out the message's text; drop --chat and --turns")
+        self.before = _shared_length(one, other)
+        self.after = _shared_length(one[::-1], other[::-1])
+
+    def messages(self, start: str, body: str = "") -> Messages:
+        if not self._lead_in:
+            return super().messages(start, body)
+        return [{"role": "system", "content": start}, *super().messages(self._lead_in, body)]
+
+    def encode(self, messages: Messages) -> memoryview:
+        [result] = self._encoder.encode([Chat(messages)], _BARE)
+        return view_ids(_ids(result))
+
+
+def chat_form(model: Model, word: str) -> ChatForm:
+    """A template's default system message would fill every first block alike, so it is replaced."""
+    if "default" not in model.chat_templates:
+        raise StartupError(f"the model '{model.name}' has no chat template; drop --chat and --turns")
+    form = ChatForm(model)
+    if form.before < BLOCK // 2:
+        return form
+    try:
+        with_system = ChatForm(model, word)
+    except StartupError:
+        return form
+    return with_system if with_system.before < min(form.before, BLOCK // 2) else form
+
+
+def encode_bare(model: Model, texts: Sequence[str]) -> list[bytes]:
+    return [_ids(result) for result in model.encode([text.encode() for text in texts], _BARE)]
+
+
+def _shared_length(one: list[int], other: list[int]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def _ids(result: Encoded | RequestError) -> bytes:
+    if isinstance(result, RequestError):
+        raise StartupError(str(result))
+    return result.ids
