@@ -39,8 +39,10 @@ class OffsetFinder:
         self._byte_level = "ByteLevel" in kinds
         self._byte_fallback = bool(model.get("byte_fallback"))
         marks_spaces = any("▁" in (step.get("content"), step.get("replacement")) for step in steps)
+        # Old files name no type.
+        is_bpe = model["type"] == "BPE" if "type" in model else "dropout" in model
         self._supported = (
-            model.get("type", "BPE") == "BPE"
+            is_bpe
             and not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"))
             and self._byte_level != marks_spaces
         )

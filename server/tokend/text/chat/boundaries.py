@@ -8,6 +8,7 @@ the pipelines that treat the start of the input specially.
 
 from collections.abc import Sequence
 
+from tokend.text.chat.samples import PLAIN_CHAT
 from tokend.text.chat.template import ChatTemplate
 from tokend.text.model import Model
 from tokend.text.spec import AddedToken
@@ -17,7 +18,7 @@ def choose_boundary(model: Model, template: ChatTemplate) -> bytes | None:
     """The token to cut before: of those that are safe, the one that the template writes most often."""
     if model.pipeline["model"].get("dropout"):
         return None
-    sample = template.sample() or template.own_text
+    sample = template.sample(PLAIN_CHAT) or template.own_text
     written = [token for token in model.added_tokens if token.content in sample]
     written.sort(key=lambda token: (-sample.count(token.content), -sample.rindex(token.content)))
     return next((token.content.encode() for token in written if is_boundary(token, model.added_tokens)), None)

@@ -13,6 +13,7 @@ import numpy as np
 from tokend.errors import InvalidInput
 from tokend.text.chat.controls import control_tokens, longest_of
 from tokend.text.chat.provenance import TaggedTemplate
+from tokend.text.chat.samples import SAMPLE_CHATS
 from tokend.text.chat.template import ChatTemplate
 from tokend.text.model import Model
 from tokend.text.spec import Json
@@ -54,18 +55,15 @@ class Escaper:
         self._lead_in_ids = ids if isinstance(ids, bytes) else b""
         if not self._lead_in_ids:
             self._lead_in = b""
-        if not self._traces(template):
-            raise InvalidInput(
-                "content cannot be escaped, because the chat template assembles control tokens from parts; "
-                "turn content escaping off, or serve a template that writes them whole"
-            )
+        self._is_traceable = all(self._leaves_whole(template, chat) for chat in SAMPLE_CHATS)
 
     def escape(self, chat: Chat, variables: Json, prompt: bytes) -> Escaped:
-        spans = self._tagged.own_tokens(chat, variables, prompt)
-        cuts = sorted({cut for markers in self._markers for cut in self._find_cuts(markers, prompt, spans)})
-        pieces = [prompt[start:end] for start, end in zip([0, *cuts], [*cuts, len(prompt)], strict=True)]
-        pieces[1:] = [self._lead_in + piece for piece in pieces[1:]]
-        return Escaped(pieces, [self._ids[prompt[start:end]] for start, end in spans])
+        if not self._is_traceable:
+            raise InvalidInput(
+                "content cannot be escaped, because the chat template assembles control tokens from parts "
+                "or takes them apart; turn content escaping off, or serve a template that writes them whole"
+            )
+        return self._cut(chat, variables, prompt)
 
     def join(self, escaped: Escaped, piece_ids: list[bytes]) -> bytes:
         """The ids of the prompt, from those of its pieces."""
@@ -85,6 +83,13 @@ class Escaper:
                     f"{self._engine.token(token_id)!r} out of text that only resembles it; remove that text"
                 )
         return joined
+
+    def _cut(self, chat: Chat, variables: Json, prompt: bytes) -> Escaped:
+        spans = self._tagged.own_tokens(chat, variables, prompt)
+        cuts = sorted({cut for markers in self._markers for cut in self._find_cuts(markers, prompt, spans)})
+        pieces = [prompt[start:end] for start, end in zip([0, *cuts], [*cuts, len(prompt)], strict=True)]
+        pieces[1:] = [self._lead_in + piece for piece in pieces[1:]]
+        return Escaped(pieces, [self._ids[prompt[start:end]] for start, end in spans])
 
     def _find_cuts(
         self, markers: re.Pattern[bytes], prompt: bytes, spans: list[tuple[int, int]]
@@ -108,10 +113,12 @@ class Escaper:
                 raise InvalidInput(f"the chat has over {MAX_MARKERS} control tokens to escape; send fewer")
         return cuts
 
-    def _traces(self, template: ChatTemplate) -> bool:
-        """Whether a harmless chat comes through untouched, as it must."""
-        chat, prompt = template.sample_chat(), template.sample().encode()
-        return not prompt or len(self.escape(chat, template.variables(chat), prompt).pieces) == 1
+    def _leaves_whole(self, template: ChatTemplate, harmless: Chat) -> bool:
+        prompt = template.sample(harmless).encode()
+        try:
+            return not prompt or len(self._cut(harmless, template.variables(harmless), prompt).pieces) == 1
+        except InvalidInput:
+            return False
 
 
 def _cut_in(marker: str, controls: dict[str, int]) -> int:

@@ -4,9 +4,11 @@ import logging
 from pathlib import PurePosixPath
 from typing import Any
 
+import msgspec
+
 from tokend.errors import StartupError
 from tokend.text.chat.sandbox import BrokenTemplate, compile_template, parse_template
-from tokend.text.sources import CONFIG
+from tokend.text.sources import CONFIG, TOKENIZER
 from tokend.text.spec import Spec, parse_object
 
 logger = logging.getLogger(__name__)
@@ -37,10 +39,17 @@ def checked_override(source: str) -> str:
 
 
 def declared_controls(spec: Spec) -> frozenset[str]:
+    """Tokens under the config's `chat_control_tokens`, or with the library's `control` flag."""
     listed = spec.config.get("chat_control_tokens")
-    return frozenset(
-        token for token in (listed if isinstance(listed, list) else ()) if isinstance(token, str)
-    )
+    declared = [token for token in listed if isinstance(token, str)] if isinstance(listed, list) else []
+    tokenizer = spec.files[TOKENIZER]
+    # The flag is rare, and a search is far cheaper than parsing the file again.
+    if b'"control":true' in tokenizer or b'"control": true' in tokenizer:
+        added = msgspec.json.decode(
+            parse_object(tokenizer, TOKENIZER, msgspec.Raw).get("added_tokens", b"[]")
+        )
+        declared += [token["content"] for token in added if token.get("control")]
+    return frozenset(declared)
 
 
 def _from_files(spec: Spec) -> dict[str, str]:

@@ -10,7 +10,9 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 # What Python spends on a stretch besides its text and ids: its objects and two table slots.
-_OVERHEAD_BYTES = 400
+_OVERHEAD_BYTES = 512
+# Past this many, the rest of a prompt is one stretch: text made of nothing but boundaries stays cheap.
+_MAX_STRETCHES = 20_000
 
 # One model's stretches, by text. Only a HistoryCache touches what is inside.
 Shelf = dict[bytes, "Stretch"]
@@ -56,7 +58,7 @@ class HistoryCache:
         previous = None
         with self._lock:
             while start < length:
-                end = prompt.find(boundary, start + 1)
+                end = prompt.find(boundary, start + 1) if len(stretches) < _MAX_STRETCHES else -1
                 text = prompt[start : end if end >= 0 else length]
                 stretch = shelf.get(text)
                 if stretch is None:

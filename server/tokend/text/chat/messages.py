@@ -1,6 +1,7 @@
 """Checks a conversation and gives it the shape that its template expects. The caller's is not changed."""
 
 import json
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
@@ -26,17 +27,23 @@ class ContentFormat(Enum):
     EITHER = auto()
 
 
-def prepare_messages(messages: Any, content_format: ContentFormat) -> list[Json]:
+@dataclass(frozen=True)
+class ContentFormats:
+    by_role: dict[str, ContentFormat]
+    otherwise: ContentFormat
+
+
+def prepare_messages(messages: Any, formats: ContentFormats) -> list[Json]:
     if not isinstance(messages, list) or not messages:
         raise InvalidInput("messages must be a list of at least one message")
-    takes_strings = content_format is not ContentFormat.PARTS
+    takes_strings = ContentFormat.PARTS not in formats.by_role.values()
     return [
         message
         if takes_strings
         and type(message) is dict
         and len(message) == 2
         and type(message.get("role")) is type(message.get("content")) is str
-        else _prepare(message, f"messages[{index}]", content_format)
+        else _prepare(message, f"messages[{index}]", formats)
         for index, message in enumerate(messages)
     ]
 
@@ -46,11 +53,12 @@ def check_tools(tools: Any) -> None:
         raise InvalidInput("tools must be a list of objects")
 
 
-def _prepare(given: Any, where: str, content_format: ContentFormat) -> Json:
+def _prepare(given: Any, where: str, formats: ContentFormats) -> Json:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise InvalidInput(f"{where} must be an object with a string 'role'")
     # Templates cope with a missing key, but print a null as "None".
     message = {key: value for key, value in given.items() if value is not None}
+    content_format = formats.by_role.get(message["role"], formats.otherwise)
     if "content" in message or content_format is not ContentFormat.EITHER:
         message["content"] = _content(message.get("content", []), f"{where}.content", content_format)
     if message.get("tool_calls") == []:
@@ -71,7 +79,7 @@ def _content(content: Any, where: str, content_format: ContentFormat) -> str | l
         raise InvalidInput(f"{where} must be a string, a list of text parts or null")
     parts = [_text_part(part, f"{where}[{index}]") for index, part in enumerate(content)]
     if content_format is ContentFormat.STRING:
-        return "\n".join(part[_TEXT_KEYS[part["type"]]] for part in parts)
+        return "\n".join(text for part in parts if (text := part[_TEXT_KEYS[part["type"]]]))
     return parts
 
 

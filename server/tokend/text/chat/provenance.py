@@ -58,10 +58,11 @@ class TaggedTemplate:
         for node in tree.find_all((nodes.Const, nodes.TemplateData)):
             if text := _literal(node):
                 _set_literal(node, self._tag(text))
-        for node in tree.find_all((nodes.Output, nodes.Concat, nodes.Add)):
-            self._tag_role_tokens(list(_concatenated(node)))
+        for joined in tree.find_all((nodes.Output, nodes.Concat, nodes.Add)):
+            self._tag_role_tokens(list(_concatenated(joined)))
         _hide_tags_from_tests(tree)
-        self._compiled = compile_template(tree.set_environment(SANDBOX))  # type: ignore[arg-type]
+        tree.set_environment(SANDBOX)
+        self._compiled = compile_template(tree)
 
     def own_tokens(self, chat: Chat, variables: Json, prompt: bytes) -> list[tuple[int, int]]:
         """The byte spans in `prompt`, in order, of the control tokens that the template wrote."""

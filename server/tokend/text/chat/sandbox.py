@@ -28,7 +28,7 @@ from tokend.text.chat.budget import (
 from tokend.text.chat.codegen import BoundedCodeGenerator
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_PLAIN_METHODS = {
+_PLAIN_METHODS: dict[type, frozenset[str]] = {
     dict: frozenset({"get", "items", "keys", "values"}),
     str: frozenset(name for name in dir(str) if not name.startswith(("_", "format"))),
 }
@@ -144,7 +144,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return fields[attribute]
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(function) is not BuiltinMethodType or type(owner := function.__self__) not in _PLAIN_METHODS:
             return super().call(context, function, *args, **kwargs)
         kwargs.pop("_loop_vars", None)

@@ -8,7 +8,8 @@ from jinja2 import Template, nodes
 
 from tokend.errors import InvalidInput
 from tokend.text.chat.budget import Budget, current_budget
-from tokend.text.chat.messages import ContentFormat, check_tools, prepare_messages
+from tokend.text.chat.content_format import detect_formats
+from tokend.text.chat.messages import check_tools, prepare_messages
 from tokend.text.chat.sandbox import SANDBOX, TemplateRefusal, compile_template, parse_template
 from tokend.text.spec import Json
 from tokend.text.tasks import Chat
@@ -19,8 +20,7 @@ _RESERVED = frozenset(
 # Put after the final message to find its end in the output. Its space shows whether the template trims.
 _END_MARK = "TOKEND_END_OF_FINAL_MESSAGE "
 _LONGEST_REASON = 1000
-_PROBE_TEXT = "a probe of the template"
-_PROBE_BYTES = 1 << 20
+_SAMPLE_BYTES = 1 << 20
 
 
 class ChatTemplate:
@@ -28,19 +28,15 @@ class ChatTemplate:
         self.source = source
         self.special_tokens = special_tokens
         tree = parse_template(source)
-        self._format = ContentFormat.EITHER if _loops_over_content(tree) else ContentFormat.STRING
         # What the template itself can write.
         self.own_text = "\0".join([*_literals(tree), *self._special_tokens_named(tree)])
-        self._compiled = compile_template(tree)
-        if self._format is ContentFormat.EITHER and _PROBE_TEXT not in self.sample():
-            self._format = ContentFormat.PARTS
-            if _PROBE_TEXT not in self.sample():
-                self._format = ContentFormat.EITHER
+        self._compiled = compile_template(parse_template(source))
+        self._formats = detect_formats(tree, lambda messages: self._try(Chat(messages), messages))
 
     def variables(self, chat: Chat) -> Json:
         """Checks `chat`. Any number of renders from the result see the same values, the time included."""
         check_tools(chat.tools)
-        messages = prepare_messages(chat.messages, self._format)
+        messages = prepare_messages(chat.messages, self._formats)
         if chat.continue_final_message:
             if chat.add_generation_prompt:
                 raise InvalidInput(
@@ -48,28 +44,18 @@ class ChatTemplate:
                     "turn add_generation_prompt off to continue the final message"
                 )
             messages[-1] = _with_end_mark(messages[-1])
-        return {
-            "documents": None,
-            **_checked_arguments(chat.template_args),
-            "messages": messages,
-            "tools": chat.tools,
-            "add_generation_prompt": chat.add_generation_prompt,
-            "strftime_now": datetime.now().strftime,
-        }
+        return _variables(chat, messages)
 
     def render(self, chat: Chat, variables: Json, max_bytes: int) -> bytes:
         return render(self._compiled, chat, {**self.special_tokens, **variables}, max_bytes)
 
-    @staticmethod
-    def sample_chat() -> Chat:
-        roles = ("user", "assistant", "user", "assistant", "user")
-        return Chat([{"role": role, "content": _PROBE_TEXT} for role in roles])
+    def sample(self, chat: Chat) -> str:
+        """The prompt for a chat of tokend's own, or nothing if the template refuses it."""
+        return self._try(chat, prepare_messages(chat.messages, self._formats))
 
-    def sample(self) -> str:
-        """The prompt for `sample_chat`, or nothing if the template refuses it."""
-        chat = self.sample_chat()
+    def _try(self, chat: Chat, messages: list[Json]) -> str:
         try:
-            return self.render(chat, self.variables(chat), _PROBE_BYTES).decode()
+            return self.render(chat, _variables(chat, messages), _SAMPLE_BYTES).decode()
         except InvalidInput:
             return ""
 
@@ -98,6 +84,17 @@ def render(template: Template, chat: Chat, variables: Json, max_bytes: int) -> b
     finally:
         current_budget.reset(restore)
     return _cut_at_end_mark(text) if chat.continue_final_message else text
+
+
+def _variables(chat: Chat, messages: list[Json]) -> Json:
+    return {
+        "documents": None,
+        **_checked_arguments(chat.template_args),
+        "messages": messages,
+        "tools": chat.tools,
+        "add_generation_prompt": chat.add_generation_prompt,
+        "strftime_now": datetime.now().strftime,
+    }
 
 
 def _quote(error: Exception) -> str:
@@ -139,38 +136,3 @@ def _cut_at_end_mark(text: bytes) -> bytes:
 def _literals(tree: nodes.Template) -> Iterator[str]:
     yield from (node.data for node in tree.find_all(nodes.TemplateData))
     yield from (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
-
-
-def _loops_over_content(tree: nodes.Template) -> bool:
-    """vLLM's sign that a template takes parts: a loop over content, directly or in a macro given it."""
-    if any(_is_content(loop.iter) for loop in tree.find_all(nodes.For)):
-        return True
-    in_macros: set[int] = set()
-    for macro in tree.find_all(nodes.Macro):
-        given_content = set(_parameters_given_content(macro, tree))
-        for loop in macro.find_all(nodes.For):
-            in_macros.add(id(loop))
-            if isinstance(loop.iter, nodes.Name) and loop.iter.name in given_content:
-                return True
-    return any(
-        id(loop) not in in_macros and isinstance(loop.iter, nodes.Name) and loop.iter.name == "content"
-        for loop in tree.find_all(nodes.For)
-    )
-
-
-def _parameters_given_content(macro: nodes.Macro, tree: nodes.Template) -> Iterator[str]:
-    for call in tree.find_all(nodes.Call):
-        if isinstance(call.node, nodes.Name) and call.node.name == macro.name:
-            yield from (
-                name.name for name, value in zip(macro.args, call.args, strict=False) if _is_content(value)
-            )
-            yield from (keyword.key for keyword in call.kwargs if _is_content(keyword.value))
-
-
-def _is_content(node: nodes.Node | None) -> bool:
-    match node:
-        case nodes.Getattr(attr="content") | nodes.Getitem(arg=nodes.Const(value="content")):
-            return isinstance(node.node, nodes.Name)
-        case nodes.Filter() | nodes.Getitem(arg=nodes.Slice()):
-            return _is_content(node.node)
-    return False
