@@ -84,13 +84,13 @@ def test_an_unknown_id_gives_no_text_and_is_counted(unknown):
 
 
 def test_a_stop_string_is_held_back_until_it_matches_or_fails():
-    f = family("mistral")
-    stop = " one two three"
-    matching, failing, unfinished = (opened("mistral", stop_strings=[stop]) for _ in range(3))
-    assert one_by_one(matching, f.encode("go one two three four")) == ["go", "", "", "", ""]
+    f = family("gemma3")
+    stop = " zeta eta theta"
+    matching, failing, unfinished = (opened(stop_strings=[stop]) for _ in range(3))
+    assert one_by_one(matching, f.encode("go zeta eta theta on")) == ["go", "", "", "", ""]
     assert (matching.stop, matching.finish()) == (stop, "")
-    assert one_by_one(failing, f.encode("go one two four")) == ["go", "", "", " one two four"]
-    assert (unfinished.step(f.encode("go one two")), unfinished.finish()) == ("go", " one two")
+    assert one_by_one(failing, f.encode("go zeta eta on")) == ["go", "", "", " zeta eta on"]
+    assert (unfinished.step(f.encode("go zeta eta")), unfinished.finish()) == ("go", " zeta eta")
     assert failing.stop is unfinished.stop is None
 
 

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import unicodedata
 
 import pytest
 from click.testing import CliRunner
@@ -68,8 +69,9 @@ def test_a_long_run_shows_progress_on_stderr(monkeypatch):
         TEXT.replace("\n", "\r").encode(),
         ("\n\n" + TEXT.replace("\n", "  \n\t\n")).encode(),
         TEXT.rstrip().encode(),
+        unicodedata.normalize("NFD", TEXT).encode(),
     ],
-    ids=["bom", "utf-16-crlf", "utf-32", "cr", "blank-lines", "no-last-newline"],
+    ids=["bom", "utf-16-crlf", "utf-32", "cr", "blank-lines", "no-last-newline", "decomposed"],
 )
 def test_how_a_corpus_was_saved_changes_nothing(tmp_path, saved):
     (tmp_path / "clean").write_bytes(TEXT.encode())

@@ -3,6 +3,7 @@
 import codecs
 import random
 import re
+import unicodedata
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
@@ -82,5 +83,6 @@ def _without_specials(model: Model, text: str) -> str:
 
 def _tidy(text: str) -> str:
     """How a file was saved must not change the prompts. Indentation stays, for the sake of code."""
-    lines = (line.rstrip() for line in text.replace("\ufeff", "").splitlines())
+    text = unicodedata.normalize("NFC", text.replace("\ufeff", ""))
+    lines = (line.rstrip() for line in text.splitlines())
     return "".join(line + "\n" for line in lines if line)
