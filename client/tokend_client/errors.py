@@ -1,0 +1,84 @@
+"""What a call can raise. The message names the cause and the fix."""
+
+from typing import Any
+
+import grpc
+
+
+class TokendError(Exception):
+    """The base of every error. Raised bare, it is a fault in the server, or a closed client."""
+
+    code = grpc.StatusCode.INTERNAL
+    # When an item of a batch failed: the result or the error of every item.
+    results: list[Any] | None = None
+
+
+class InvalidArgument(TokendError, ValueError):
+    """The request is wrong or over a limit. Sending it again will not help."""
+
+    code = grpc.StatusCode.INVALID_ARGUMENT
+
+
+class ModelNotFound(TokendError):
+    code = grpc.StatusCode.NOT_FOUND
+
+
+class FingerprintMismatch(TokendError):
+    """No server that was tried has the pinned tokenizer files."""
+
+    code = grpc.StatusCode.FAILED_PRECONDITION
+
+
+class Overloaded(TokendError):
+    """The server has no room now. It is not retried, since that would add to the load."""
+
+    code = grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+class Unauthenticated(TokendError):
+    code = grpc.StatusCode.UNAUTHENTICATED
+
+
+class DeadlineExceeded(TokendError, TimeoutError):
+    code = grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+class Unavailable(TokendError, ConnectionError):
+    """No server answered, retries included."""
+
+    code = grpc.StatusCode.UNAVAILABLE
+
+
+_BY_NUMBER = {kind.code.value[0]: kind for kind in TokendError.__subclasses__()}
+# What a call gets when a server, or a proxy's back end, goes away under it.
+_CUT_OFF = ("RST_STREAM", "Stream removed", "Internal error from Core")
+
+
+def from_status(number: int, message: str) -> TokendError:
+    return _BY_NUMBER.get(number, TokendError)(message)
+
+
+def from_rpc(error: grpc.RpcError, address: str) -> TokendError:
+    code, detail = error.code(), error.details() or ""
+    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) or (
+        code in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
+        and any(sign in detail for sign in _CUT_OFF)
+    ):
+        return Unavailable(
+            f"no answer from {address}; check that tokend runs there, and the TLS settings ({detail})"
+        )
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return timed_out()
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in detail:
+        return InvalidArgument(
+            f"the request is too large; send less, or raise the server's --max-request-bytes ({detail})"
+        )
+    return from_status(code.value[0], detail)
+
+
+def timed_out() -> DeadlineExceeded:
+    return DeadlineExceeded("no answer before the deadline; raise the timeout, or check the server's load")
+
+
+def closed() -> TokendError:
+    return TokendError("the client is closed; make a new one")

@@ -1,0 +1,134 @@
+"""What calls give back, each read from the bytes of a reply."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from tokend_client import errors
+from tokend_client.proto import wire_pb2 as wire
+
+T = TypeVar("T")
+
+
+class Encoding:
+    """An encoded text or chat."""
+
+    __slots__ = ("_ids", "_packed", "_reply", "text")
+
+    def __init__(self, reply: wire.EncodeResponse, text: str | None = None) -> None:
+        self._reply = reply
+        self._packed: bytes | None = None
+        self._ids: list[int] | None = None
+        # A chat's rendered prompt, with `return_text=True`.
+        self.text = text
+
+    @property
+    def buffer(self) -> memoryview:
+        """The ids as read-only uint32, with no Python ints: `numpy.asarray(e.buffer)` copies nothing."""
+        if self._packed is None:
+            self._packed = self._reply.ids
+        return memoryview(self._packed).cast("I")
+
+    @property
+    def ids(self) -> list[int]:
+        """Built on first use."""
+        if self._ids is None:
+            self._ids = self.buffer.tolist()
+        return self._ids
+
+    @property
+    def truncated(self) -> bool:
+        return self._reply.truncated
+
+    @property
+    def tokens(self) -> list[str]:
+        """Each id as the vocabulary spells it, with `return_tokens=True`."""
+        return list(self._reply.tokens)
+
+    @property
+    def offsets(self) -> list[tuple[int, int]]:
+        """Each id's start and end in the text, with `offsets="bytes"` or `"chars"`."""
+        edges = memoryview(self._reply.offsets).cast("I")
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+    def __len__(self) -> int:
+        return self._reply.count
+
+    def __repr__(self) -> str:
+        return f"<Encoding of {len(self)} ids{', truncated' if self.truncated else ''}>"
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    vocab_size: int
+    special_ids: dict[str, int]
+    all_special_ids: list[int]
+    engine: str
+    engine_reason: str
+    fingerprint: str
+    has_chat_template: bool
+    max_length: int | None
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    models: list[ModelInfo]
+    limits: dict[str, int]
+    version: str
+    workers: int
+
+
+def read_encoding(data: bytes) -> Encoding:
+    return Encoding(wire.EncodeResponse.FromString(data))
+
+
+def read_chat(data: bytes) -> Encoding:
+    reply = wire.EncodeChatResponse.FromString(data)
+    return Encoding(reply.encoding, reply.text.decode() or None)
+
+
+def read_text(data: bytes) -> str:
+    return wire.DecodeResponse.FromString(data).text.decode()
+
+
+def read_encodings(data: bytes) -> list[Encoding]:
+    results = wire.EncodeBatchResponse.FromString(data).results
+    return _unless_failed([Encoding(result.encoding) for result in results], results)
+
+
+def read_texts(data: bytes) -> list[str]:
+    results = wire.DecodeBatchResponse.FromString(data).results
+    return _unless_failed([result.text.decode() for result in results], results)
+
+
+def _unless_failed(values: list[T], results: Sequence[wire.EncodeResult | wire.DecodeResult]) -> list[T]:
+    failures = {
+        index: errors.from_status(result.error.code, f"item {index}: {result.error.message}")
+        for index, result in enumerate(results)
+        if result.HasField("error")
+    }
+    if failures:
+        first = failures[min(failures)]
+        first.results = [failures.get(index, value) for index, value in enumerate(values)]
+        raise first
+    return values
+
+
+def read_info(data: bytes) -> ServerInfo:
+    reply = wire.GetInfoResponse.FromString(data)
+    models = [
+        ModelInfo(
+            model.name,
+            model.vocab_size,
+            dict(sorted(model.special_ids.items())),
+            list(model.all_special_ids),
+            model.engine,
+            model.engine_reason,
+            model.fingerprint,
+            model.has_chat_template,
+            model.max_length or None,
+        )
+        for model in reply.models
+    ]
+    return ServerInfo(models, dict(sorted(reply.limits.items())), reply.version, reply.workers)
