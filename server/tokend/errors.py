@@ -35,6 +35,11 @@ class RequestError(Exception):
 
     status = Status.INTERNAL
 
+    @property
+    def detail(self) -> str:
+        """The message as valid UTF-8, short enough for a header: a template can raise with any text."""
+        return str(self).encode(errors="replace")[:2048].decode(errors="ignore")
+
 
 class InvalidInput(RequestError):
     """The request is wrong, and sending it again will not help."""
@@ -65,6 +70,10 @@ class Overloaded(RequestError):
     status = Status.RESOURCE_EXHAUSTED
 
 
+class Cancelled(RequestError):
+    status = Status.CANCELLED
+
+
 class Expired(RequestError):
     status = Status.DEADLINE_EXCEEDED
 
@@ -75,3 +84,10 @@ class Draining(RequestError):
 
 class Unauthenticated(RequestError):
     status = Status.UNAUTHENTICATED
+
+
+def status_of(error: BaseException) -> Status:
+    if isinstance(error, RequestError):
+        return error.status
+    # A task's cancellation is no Exception.
+    return Status.INTERNAL if isinstance(error, Exception) else Status.CANCELLED

@@ -123,7 +123,9 @@ def _download(repo: str, revision: str | None) -> Path:
     except errors.RevisionNotFoundError:
         problem = f"has no revision '{revision}'; name a branch, tag or commit after the '@'"
     except errors.RepositoryNotFoundError:
-        problem = "is neither a local path nor a model on the Hub; check the spelling, or set HF_TOKEN if it is private"
+        problem = (
+            "is neither a local path nor on the Hub; check the spelling, or set HF_TOKEN if it is private"
+        )
     except errors.RemoteEntryNotFoundError:
         problem = f"has no {TOKENIZER} on the Hub; {_CONVERT}"
     except Exception as error:  # The Hub client lets its HTTP library's errors through.

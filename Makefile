@@ -1,0 +1,72 @@
+# Every target does its own set-up, in .venv. `make` lists them.
+
+VENV ?= .venv
+SYSTEM_PYTHON ?= python3
+PYTHON := $(VENV)/bin/python
+INSTALL := $(PYTHON) -m pip install --quiet --disable-pip-version-check
+VENV_READY := $(VENV)/.ready
+# transformers needs an older `tokenizers` than the server does, so it has a venv of its own.
+REFERENCE := .venv-reference
+PROTOC := $(VENV)/protoc
+
+.PHONY: help serve test lint proto demo bench loadtest soak constraints
+
+help:
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /|/' | awk -F'|' '{printf "make %-16s%s\n", $$1, $$2}'
+
+serve: $(VENV_READY) ## Serve MODEL (default: the demo tokenizer), with flags from ARGS
+	@exec $(VENV)/bin/tokend serve $(MODEL) $(ARGS)
+
+test: $(VENV)/.test $(VENV)/.loadtest ## Run the tests, with pytest arguments from ARGS
+	$(PYTHON) -m pytest $(ARGS)
+
+lint: $(VENV)/.lint $(VENV)/.loadtest $(PROTOC) ## Check style, types, and that the generated code is current
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	PYTHONPATH=$(PROTOC) $(PYTHON) scripts/generate_proto.py --check
+
+proto: $(PROTOC) ## Regenerate the Python code of the contract
+	PYTHONPATH=$(PROTOC) $(PYTHON) scripts/generate_proto.py
+
+demo: $(REFERENCE)/.ready ## Retrain the demo tokenizer
+	$(REFERENCE)/bin/python scripts/train_demo.py
+
+bench: $(VENV)/.loadtest ## Benchmark against the peers, and rewrite docs/performance.md
+	$(PYTHON) -m loadtest.bench $(ARGS)
+
+loadtest: $(VENV)/.loadtest ## Start a server and run locust against it
+	$(PYTHON) -m loadtest.run $(MODEL) $(ARGS)
+
+soak: $(VENV)/.loadtest ## Run the long form of the fault suite
+	$(PYTHON) -m loadtest.faults $(ARGS)
+
+constraints: $(VENV)/.test $(VENV)/.lint $(VENV)/.loadtest ## Pin the versions that .venv has
+	$(PYTHON) -m pip freeze --exclude-editable > constraints.txt
+
+include server/kernel/kernel.mk
+
+$(PYTHON):
+	@$(SYSTEM_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "tokend needs Python 3.11 or later; name one with: make SYSTEM_PYTHON=python3.11"; exit 1; }
+	$(SYSTEM_PYTHON) -m venv $(VENV)
+
+$(VENV_READY): pyproject.toml setup.py $(wildcard server/kernel/*.cc server/kernel/*.cpp server/kernel/*.h) | $(PYTHON)
+	@echo "Installing tokend in $(VENV)..."
+	@$(INSTALL) -c constraints.txt -e .
+	@touch $@
+
+# Each extra adds its packages alone, without building the kernel again.
+$(VENV)/.test $(VENV)/.lint $(VENV)/.loadtest: $(VENV)/.%: $(VENV_READY)
+	@echo "Installing the $* packages..."
+	@$(INSTALL) -c constraints.txt $$($(PYTHON) -c \
+		'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"])')
+	@touch $@
+
+$(PROTOC): | $(VENV_READY)
+	$(INSTALL) --no-deps --target $@ grpcio-tools==1.71.0
+
+$(REFERENCE)/.ready: tests/reference-requirements.txt
+	$(SYSTEM_PYTHON) -m venv $(REFERENCE)
+	$(REFERENCE)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	@touch $@

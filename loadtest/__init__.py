@@ -1,0 +1,1 @@
+"""Benchmarks, load tests and the fault suite. Everything here talks to loopback only."""

@@ -1,0 +1,3 @@
+from tokend.process.cli import main
+
+main()

@@ -1,0 +1,78 @@
+"""Reads a command's input from arguments, files or standard input."""
+
+import codecs
+import json
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+
+@dataclass(frozen=True)
+class Input:
+    text: str
+    # None for an argument or standard input.
+    file: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.file or "the input"
+
+    def ids(self) -> list[int]:
+        """From what `tokend encode` prints, with or without --json, or a JSON array."""
+        if self.text.lstrip().startswith("{"):
+            ids = self._json().get("ids")
+            if not isinstance(ids, list):
+                raise click.ClickException(
+                    f'{self.name} is a JSON object with no list of ids; add "ids": [...]'
+                )
+            return ids
+        words = re.findall(r"[^\s,\[\]]+", self.text)
+        for word in words:
+            if not re.fullmatch(r"-?[0-9]{1,20}", word):
+                raise click.ClickException(f"{word[:40]!r} in {self.name} is not an id; give whole numbers")
+        return [int(word) for word in words]
+
+    def chat(self) -> dict[str, Any]:
+        """From a list of messages, or an OpenAI request."""
+        chat = self._json()
+        chat = {"messages": chat} if isinstance(chat, list) else chat
+        if not isinstance(chat, dict) or not isinstance(chat.get("messages"), list):
+            raise click.ClickException(
+                f"{self.name} is not a chat; give a list of messages, or an object with one"
+            )
+        return chat
+
+    def _json(self) -> Any:
+        try:
+            return json.loads(self.text)
+        except (ValueError, RecursionError) as error:
+            raise click.ClickException(f"{self.name} is not valid JSON ({error}); mend it there") from None
+
+
+def read_inputs(arguments: Sequence[str], files: Sequence[Path], *, verbatim: bool = False) -> list[Input]:
+    if (not arguments and not files) or list(arguments) == ["-"]:
+        if sys.stdin.isatty():
+            click.echo("Reading standard input; end it with Ctrl-D.", err=True)
+        inputs = [Input(decode_file(sys.stdin.buffer.read(), "standard input", verbatim=verbatim))]
+    else:
+        inputs = [Input(argument) for argument in arguments]
+    return inputs + [
+        Input(decode_file(path.read_bytes(), str(path), verbatim=verbatim), str(path)) for path in files
+    ]
+
+
+def decode_file(content: bytes, name: str, *, verbatim: bool = False) -> str:
+    """Unless `verbatim`, a BOM and CRLF line ends are taken for the editor's doing, not the writer's."""
+    is_utf16 = not verbatim and content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_utf16 else "utf-8")
+    except UnicodeDecodeError as error:
+        raise click.ClickException(
+            f"{name} is not valid UTF-8 at byte {error.start}; save it as UTF-8"
+        ) from None
+    return text if verbatim else text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

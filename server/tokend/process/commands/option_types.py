@@ -1,0 +1,77 @@
+"""Flag values that click does not know, and flags made from a dataclass's fields."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from tokend.errors import StartupError
+from tokend.text.sources import read_text_file
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Group = TypeVar("Group")
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+class Size(click.IntRange):
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        match = re.fullmatch(r"(\d+) ?(?:([kmg])i?)?b?", str(value).strip().lower())
+        if match is None:
+            self.fail(f"{value!r} is not a size; write bytes, or a number with KiB, MiB or GiB", param, ctx)
+        return super().convert(int(match[1]) * _UNITS[match[2] or ""], param, ctx)
+
+
+class Listed(click.types.StringParamType):
+    """Several values in one variable are separated by commas or white space."""
+
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        return rv.replace(",", " ").split()
+
+
+def file_mode(text: str) -> int:
+    if not re.fullmatch(r"0?[0-7]{3}", text):
+        raise ValueError(f"{text!r} is not a file mode; write three octal digits, such as 660")
+    return int(text, 8)
+
+
+def read_token(path: Path | None) -> str | None:
+    """A token has no flag of its own, since every user of a host can see a command line."""
+    token = read_text_file(path).decode(errors="replace") if path else os.environ.get("TOKEND_TOKEN")
+    if token is not None and not re.fullmatch(r"[!-~]+", token.strip()):
+        raise StartupError(f"{path or 'TOKEND_TOKEN'} must hold one token of printable ASCII, without spaces")
+    return token and token.strip()
+
+
+def flags_of(group: Any) -> Callable[[Command], Command]:
+    def add_flags(command: Command) -> Command:
+        for field in reversed(dataclasses.fields(group)):
+            kind = (
+                Size
+                if field.name.endswith("_bytes")
+                else click.IntRange
+                if field.type is int
+                else click.FloatRange
+            )
+            command = click.option(
+                f"--{field.name.replace('_', '-')}",
+                type=kind(min=field.metadata["minimum"]),
+                metavar="SIZE" if kind is Size else "N",
+                default=field.default,
+                help=field.metadata["help"],
+            )(command)
+        return command
+
+    return add_flags
+
+
+def take(group: type[Group], values: dict[str, Any]) -> Group:
+    return group(**{field.name: values[field.name] for field in dataclasses.fields(group)})  # type: ignore[arg-type]

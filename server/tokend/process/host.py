@@ -1,0 +1,64 @@
+"""What the operating system grants a process, and the few things asked of it directly."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def available_cpus(
+    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> float:
+    """The CPUs that this process may run on, or its cgroup's quota if that is less."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *_quotas(cgroups, membership)])
+
+
+def _quotas(cgroups: Path, membership: Path) -> Iterator[float]:
+    for line in _words(membership):
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # Any ancestor can set the quota. In a container, the mount itself is the container's group.
+        for level in (Path(group), *Path(group).parents):
+            folder = cgroups / ("cpu" if controllers else "") / level.relative_to("/")
+            version_1 = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+            words = _words(folder / "cpu.max") or version_1
+            if len(words) == 2 and words[0].isdigit():
+                yield int(words[0]) / int(words[1])
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def prepare_to_fork() -> None:
+    """Gives back what loading left behind, and keeps the collector from copying shared pages."""
+    gc.collect()
+    gc.freeze()
+    _libc("malloc_trim", 0)
+
+
+def keep_freed_memory() -> None:
+    """By default each buffer over 128 KB is mapped afresh, and a long prompt pays a page fault per 4 KB."""
+    _libc("mallopt", _M_MMAP_THRESHOLD, 4 << 20)
+    _libc("mallopt", _M_TRIM_THRESHOLD, 16 << 20)
+
+
+def die_with_parent() -> None:
+    """Works even on a frozen process, which could not notice for itself."""
+    _libc("prctl", _PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def _libc(function: str, *arguments: int) -> None:
+    with contextlib.suppress(AttributeError):  # Not every C library has it.
+        getattr(ctypes.CDLL(None), function)(*arguments)

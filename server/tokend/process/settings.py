@@ -1,0 +1,17 @@
+"""How the processes run. Each field is also a flag of `tokend serve`."""
+
+from dataclasses import dataclass
+
+from tokend.scheduling.limits import flag
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    drain_delay: float = flag(0.0, "Seconds to go on serving after SIGTERM, while reporting not ready.", 0)
+    drain_timeout: float = flag(20.0, "Seconds that accepted requests then get to finish.", 0)
+    worker_timeout: float = flag(10.0, "Seconds of silence after which a worker counts as frozen.")
+    max_restart_delay: float = flag(2.0, "Seconds at which the back-off between restarts stops growing.", 0)
+    max_connection_age: float = flag(
+        0.0, "Seconds after which gRPC clients must reconnect, and so find new replicas. 0 means never.", 0
+    )
+    http_timeout: float = flag(75.0, "Seconds that an HTTP connection may idle, or take to send or read.", 0)

@@ -1,0 +1,75 @@
+"""The record of one request, and the metrics and log line that it leaves."""
+
+import logging
+import math
+from time import monotonic
+
+from tokend.errors import Status
+from tokend.scheduling.metrics import NO_MODEL, Metrics
+from tokend.scheduling.series import Series
+
+logger = logging.getLogger("tokend.requests")
+
+# An overloaded server must not spend its time on saying so.
+_FAILURES_LOGGED_PER_SECOND = 20
+_REQUEST_ID_CHARS = 128
+
+
+class Call:
+    """A transport makes one when a request arrives, and hands it to `CallLog.end` exactly once."""
+
+    __slots__ = ("deadline", "method", "model", "request_id", "size", "started", "traceparent")
+
+    def __init__(self, method: str, size: int = 0) -> None:
+        self.method = method
+        self.size = size
+        self.started = monotonic()
+        self.deadline = math.inf
+        self.model = NO_MODEL
+        self.request_id = self.traceparent = ""
+
+
+class CallLog:
+    def __init__(self, metrics: Metrics, worker: int, log_every_request: bool) -> None:
+        self.log_every_request = log_every_request
+        self._metrics, self._worker = metrics, worker
+        self._series: dict[tuple[str, str, int], tuple[Series, Series]] = {}
+        self._second = self._failures = 0
+
+    def end(self, call: Call, status: Status) -> None:
+        now = monotonic()
+        key = (call.method, call.model, status.grpc_code)
+        count, latency = self._series.get(key) or self._add_series(call, status)
+        count.add()
+        latency.observe(now - call.started)
+        if self.log_every_request or (status.grpc_code and self._may_log_failure(now)):
+            _log(call, status, now)
+
+    def _add_series(self, call: Call, status: Status) -> tuple[Series, Series]:
+        series = self._series[call.method, call.model, status.grpc_code] = (
+            self._metrics.requests.series(self._worker, call.method, call.model, status.name),
+            self._metrics.latency.series(self._worker, call.method, call.model),
+        )
+        return series
+
+    def _may_log_failure(self, now: float) -> bool:
+        if int(now) != self._second:
+            self._second, self._failures = int(now), 0
+        self._failures += 1
+        return self._failures <= _FAILURES_LOGGED_PER_SECOND
+
+
+def _log(call: Call, status: Status, now: float) -> None:
+    """Never with the error's message, which may quote the caller's text."""
+    tracing = {"request_id": call.request_id, "traceparent": call.traceparent}
+    fields = {
+        "method": call.method,
+        "model": call.model,
+        "status": status.name,
+        "bytes": call.size,
+        "ms": round((now - call.started) * 1000, 3),
+        **{name: value[:_REQUEST_ID_CHARS] for name, value in tracing.items() if value},
+    }
+    logger.log(
+        logging.INFO if status in (Status.OK, Status.CANCELLED) else logging.WARNING, "request", extra=fields
+    )

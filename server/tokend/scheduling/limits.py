@@ -1,0 +1,56 @@
+"""Every bound on a worker. Each field is also a flag of `tokend serve`, with its help text here."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from tokend.errors import OverLimit
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+
+def flag(default: float, description: str, minimum: int = 1) -> Any:
+    return field(default=default, metadata={"help": description, "minimum": minimum})
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_request_bytes: int = flag(32 * MIB, "Size of one request, after decompression.")
+    max_batch_items: int = flag(16384, "Texts or sequences in one batch request.")
+    max_decode_ids: int = flag(4 * MIB, "Ids in one decode request or stream step.")
+    max_chat_messages: int = flag(16384, "Messages in one chat.")
+    max_json_depth: int = flag(64, "Nesting of the JSON in a request.")
+    max_render_bytes: int = flag(32 * MIB, "Size of one rendered chat.")
+    max_stop_strings: int = flag(64, "Stop strings of one sequence; its stop ids have the same limit.")
+    max_stop_bytes: int = flag(1024, "Size of one stop string.")
+    max_streams: int = flag(1024, "Open gRPC streams of a worker.")
+    max_sequences: int = flag(16384, "Open sequences of one decode stream.")
+    max_inflight_bytes: int = flag(
+        256 * MIB, "All that a worker holds for callers: bodies, queued work, open sequences, unread replies."
+    )
+    max_queue_bytes: int = flag(64 * MIB, "Requests waiting in each of a worker's two lanes.")
+    max_queue_ms: int = flag(2000, "A lane refuses new work while its oldest has waited this long.")
+
+    def check(self, name: str, amount: int, what: str) -> None:
+        """`what` describes the amount, with {} standing for it."""
+        limit: int = getattr(self, name)
+        if amount > limit:
+            raise OverLimit(what.format(amount), limit, f"--{flag_name(name)}")
+
+    def by_flag(self) -> dict[str, int]:
+        return {flag_name(limit.name): getattr(self, limit.name) for limit in fields(self)}
+
+
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    batch_bytes: int = flag(256 * KIB, "Work that goes to the engine together. 0 turns batching off.", 0)
+    batch_wait_ms: float = flag(0.0, "How long an idle lane waits for a batch to fill.", 0)
+    short_bytes: int = flag(16 * KIB, "Requests up to this size take the short lane.", 0)
+    inline_bytes: int = flag(
+        8 * KIB, "Batches up to this size cost less than a thread hand-off, and run on the event loop.", 0
+    )
+    chat_cache_bytes: int = flag(64 * MIB, "A worker's cache of chat history. 0 turns it off.", 0)
+
+
+def flag_name(field_name: str) -> str:
+    return field_name.replace("_", "-")

@@ -1,0 +1,89 @@
+"""The catalogue of metrics. Label values come only from the server's own configuration."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tokend.errors import Status
+from tokend.scheduling.roster import Roster
+from tokend.scheduling.series import Family
+from tokend.text.model import Model
+
+# The model label of a request that named no known model, or failed before naming one.
+NO_MODEL = ""
+
+_SECONDS = (5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_SIZES = tuple(2**power for power in range(11))
+
+_counter, _gauge, _histogram = (
+    partial(Family, "counter"),
+    partial(Family, "gauge"),
+    partial(Family, "histogram"),
+)
+
+
+class Metrics(Collector):
+    """Created before the first fork. Worker n writes row n; any process can render the totals."""
+
+    def __init__(self, methods: Sequence[str], models: Sequence[Model], roster: Roster) -> None:
+        self._models = models
+        self._roster = roster
+        model = {"model": [model.name for model in models]}
+        call = {"method": methods, "model": [*model["model"], NO_MODEL]}
+        status = {"status": [status.name for status in Status]}
+        lane = {"lane": ["short", "long"]}
+        work = model | {"direction": ["encode", "decode"]}
+
+        self.requests = _counter("tokend_requests", "Requests that have ended.", call | status)
+        self.latency = _histogram("tokend_request_duration_seconds", "From arrival to reply.", call, _SECONDS)
+        self.queue_wait = _histogram(
+            "tokend_queue_wait_seconds", "From admission to a batch.", lane, _SECONDS
+        )
+        self.engine_time = _histogram("tokend_engine_duration_seconds", "Time of a batch.", lane, _SECONDS)
+        self.batch_size = _histogram("tokend_batch_size", "Requests in a batch.", lane, _SIZES)
+        self.tokens = _counter("tokend_tokens", "Ids produced or decoded.", work)
+        self.text_bytes = _counter("tokend_text_bytes", "UTF-8 bytes encoded or produced.", work)
+        self.unknown_ids = _counter("tokend_unknown_ids", "Streamed ids outside the vocabulary.", model)
+        self.chat_cache = _counter(
+            "tokend_chat_cache_bytes",
+            "Chat text looked up in the cache.",
+            model | {"result": ["hit", "miss"]},
+        )
+        self.chat_cache_size = _gauge("tokend_chat_cache_size_bytes", "Size of the history caches.")
+        self.queued_bytes = _gauge("tokend_queued_bytes", "Work waiting for the engine.", lane)
+        self.inflight_bytes = _gauge("tokend_inflight_bytes", "All that is held for callers.")
+        self.streams = _gauge("tokend_open_streams", "Open gRPC streams.")
+        self.sequences = _gauge("tokend_open_sequences", "Open sequences of decode streams.")
+        self.saturation = _gauge("tokend_saturation", "The share of the workers' CPU in use, from 0 to 1.")
+        self.restarts = _counter("tokend_worker_restarts", "Workers that died or froze and were replaced.")
+
+        self._families = [family for family in vars(self).values() if isinstance(family, Family)]
+        for family in self._families:
+            family.allocate(roster.workers)
+
+    def record_death(self, worker: int) -> None:
+        """For the supervisor, which has a dead worker's row to itself."""
+        self.restarts.series(worker).add()
+        for family in self._families:
+            if family.kind == "gauge":
+                family.clear_row(worker)
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from (family.collect() for family in self._families)
+        roster = self._roster
+        yield GaugeMetricFamily("tokend_workers", "Workers that there should be.", roster.workers)
+        yield GaugeMetricFamily("tokend_live_workers", "Workers that are warm.", len(roster.warm_workers()))
+        by_worker = CounterMetricFamily("tokend_worker_requests", "Requests by worker.", labels=["worker"])
+        for worker in range(roster.workers):
+            by_worker.add_metric([str(worker)], self.requests.row_total(worker))
+        yield by_worker
+        info = GaugeMetricFamily("tokend_model_info", "Always 1.", labels=["model", "engine", "fingerprint"])
+        for model in self._models:
+            info.add_metric([model.name, model.engine.name, model.fingerprint], 1)
+        yield info

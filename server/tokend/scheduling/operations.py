@@ -1,0 +1,69 @@
+"""The kinds of work that a model does in a batch, and the metrics that each leaves."""
+
+import math
+
+from tokend.errors import RequestError
+from tokend.scheduling.metrics import Metrics
+from tokend.text.chat import ChatEncoder, HistoryCache
+from tokend.text.engine import ID_BYTES
+from tokend.text.model import Model
+from tokend.text.tasks import Chat, Encoded, EncodeOptions
+
+# The library's slowest pipelines take about this many times as long as the kernel's hardest text.
+_LIBRARY_SLOWNESS = 16
+
+
+class _Counted:
+    def __init__(self, model: Model, direction: str, metrics: Metrics, worker: int) -> None:
+        self.slowness: float = 1 if model.engine.name == "kernel" else _LIBRARY_SLOWNESS
+        self._model = model
+        self._tokens = metrics.tokens.series(worker, model.name, direction)
+        self._text_bytes = metrics.text_bytes.series(worker, model.name, direction)
+
+
+class EncodeTexts(_Counted):
+    def __init__(self, model: Model, metrics: Metrics, worker: int) -> None:
+        super().__init__(model, "encode", metrics, worker)
+
+    def run(self, items: list[bytes], options: EncodeOptions, threads: int) -> list[Encoded | RequestError]:
+        return [*self._model.encode(items, options, threads)]
+
+    def record(self, items: list[bytes], results: list[Encoded | RequestError]) -> None:
+        self._text_bytes.add(sum(map(len, items)))
+        self._tokens.add(sum([result.count for result in results if isinstance(result, Encoded)]))
+
+
+class EncodeChats(_Counted):
+    def __init__(
+        self, model: Model, encoder: ChatEncoder, cache: HistoryCache, metrics: Metrics, worker: int
+    ) -> None:
+        super().__init__(model, "encode", metrics, worker)
+        self.slowness = math.inf  # A template is a program.
+        self._encoder, self._cache = encoder, cache
+        self._hits = metrics.chat_cache.series(worker, model.name, "hit")
+        self._misses = metrics.chat_cache.series(worker, model.name, "miss")
+        self._cache_size = metrics.chat_cache_size.series(worker)
+
+    def run(self, items: list[Chat], options: EncodeOptions, threads: int) -> list[Encoded | RequestError]:
+        return [*self._encoder.encode(items, options, threads)]
+
+    def record(self, items: list[Chat], results: list[Encoded | RequestError]) -> None:
+        for result in results:
+            if isinstance(result, Encoded):
+                self._tokens.add(result.count)
+                self._text_bytes.add(result.cache_hit_bytes + result.cache_miss_bytes)
+                self._hits.add(result.cache_hit_bytes)
+                self._misses.add(result.cache_miss_bytes)
+        self._cache_size.set(self._cache.size_bytes)
+
+
+class DecodeSequences(_Counted):
+    def __init__(self, model: Model, metrics: Metrics, worker: int) -> None:
+        super().__init__(model, "decode", metrics, worker)
+
+    def run(self, items: list[bytes], options: bool, threads: int) -> list[bytes | RequestError]:
+        return [*self._model.decode(items, skip_special_tokens=options)]
+
+    def record(self, items: list[bytes], results: list[bytes | RequestError]) -> None:
+        self._tokens.add(sum(map(len, items)) // ID_BYTES)
+        self._text_bytes.add(sum([len(result) for result in results if isinstance(result, bytes)]))

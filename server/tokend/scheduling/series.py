@@ -1,0 +1,83 @@
+"""Prometheus series in memory shared across workers.
+
+prometheus-client's own multiprocess mode keeps files for every process that ever lived, and costs
+microseconds an update. Here every label value is known before the first fork, so each series is a
+fixed cell in a table with a row for each worker. A restarted worker carries on in its row, so
+counters never go down and nothing grows. Only a process's main thread writes.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, product
+from typing import Literal
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from tokend.scheduling.shared_table import shared_rows
+
+
+class Series:
+    """One process's share of a counter or gauge, or of a histogram's buckets and then its sum."""
+
+    __slots__ = ("_bounds", "_cells")
+
+    def __init__(self, cells: "memoryview[float]", bounds: Sequence[float]) -> None:
+        self._cells = cells
+        self._bounds = bounds
+
+    def add(self, amount: float = 1.0) -> None:
+        self._cells[0] += amount
+
+    def set(self, value: float) -> None:
+        self._cells[0] = value
+
+    def observe(self, value: float) -> None:
+        cells = self._cells
+        cells[bisect_left(self._bounds, value)] += 1.0
+        cells[-1] += value
+
+
+@dataclass
+class Family:
+    kind: Literal["counter", "gauge", "histogram"]
+    name: str
+    description: str
+    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    bounds: Sequence[float] = ()
+
+    def allocate(self, rows: int) -> None:
+        self._width = len(self.bounds) + 2 if self.kind == "histogram" else 1
+        self._starts = {values: n * self._width for n, values in enumerate(product(*self.labels.values()))}
+        self._rows = shared_rows(rows, len(self._starts) * self._width)
+
+    def series(self, row: int, *label_values: str) -> Series:
+        start = self._starts[label_values]
+        return Series(self._rows[row][start : start + self._width], self.bounds)
+
+    def row_total(self, row: int) -> float:
+        return sum(self._rows[row])
+
+    def clear_row(self, row: int) -> None:
+        for column in range(len(self._rows[row])):
+            self._rows[row][column] = 0.0
+
+    def collect(self) -> Metric:
+        if self.kind == "histogram":
+            histogram = HistogramMetricFamily(self.name, self.description, labels=list(self.labels))
+            edges = [*(str(float(bound)) for bound in self.bounds), "+Inf"]
+            for values, (*counts, total) in self._totals():
+                # Most pairs of method and model are never used, and each would take 20 lines.
+                if any(counts) or "method" not in self.labels:
+                    histogram.add_metric(values, list(zip(edges, accumulate(counts), strict=True)), total)
+            return histogram
+        kind = CounterMetricFamily if self.kind == "counter" else GaugeMetricFamily
+        metric = kind(self.name, self.description, labels=list(self.labels))
+        for values, [total] in self._totals():
+            metric.add_metric(values, total)
+        return metric
+
+    def _totals(self) -> Iterator[tuple[tuple[str, ...], list[float]]]:
+        totals = [sum(column) for column in zip(*self._rows, strict=True)]
+        for values, start in self._starts.items():
+            yield values, totals[start : start + self._width]

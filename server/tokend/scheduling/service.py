@@ -1,0 +1,136 @@
+"""What a worker offers to every transport: the models, behind the limits and the batcher."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokend.errors import InvalidInput, OtherFingerprint, RequestError, UnknownModel
+from tokend.scheduling.batcher import Batcher, Job
+from tokend.scheduling.budget import Budget
+from tokend.scheduling.calls import Call, CallLog
+from tokend.scheduling.limits import Limits, Tuning
+from tokend.scheduling.metrics import Metrics
+from tokend.scheduling.operations import DecodeSequences, EncodeChats, EncodeTexts
+from tokend.scheduling.roster import Roster
+from tokend.text.chat import ChatEncoder, HistoryCache
+from tokend.text.engine import ID_BYTES
+from tokend.text.model import Model
+from tokend.text.streaming import Detokenizer
+from tokend.text.tasks import Chat, Encoded, EncodeOptions
+
+
+class Catalog:
+    """All that is built once, before the first fork, and that the workers share."""
+
+    def __init__(
+        self, models: Sequence[Model], methods: Sequence[str], limits: Limits, tuning: Tuning, roster: Roster
+    ) -> None:
+        self.models, self.limits, self.tuning, self.roster = models, limits, tuning, roster
+        self.metrics = Metrics(methods, models, roster)
+        self.history = HistoryCache(tuning.chat_cache_bytes)
+        self.chat_encoders = [
+            ChatEncoder(model, self.history, max_render_bytes=limits.max_render_bytes) for model in models
+        ]
+        self.detokenizers = [Detokenizer(model) for model in models]
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """One model, as one worker serves it."""
+
+    model: Model
+    texts: EncodeTexts
+    chats: EncodeChats
+    sequences: DecodeSequences
+    detokenizer: Detokenizer
+
+
+class Service:
+    """Methods refuse at once by raising. A job's results hold the errors of single items."""
+
+    def __init__(self, catalog: Catalog, worker: int, *, escape_content: bool, log_requests: bool) -> None:
+        self.models, self.limits, self.roster = catalog.models, catalog.limits, catalog.roster
+        self.metrics = metrics = catalog.metrics
+        self.worker = worker
+        self.escape_content = escape_content
+        self.draining = False
+        self.calls = CallLog(metrics, worker, log_requests)
+        self.budget = Budget(self.limits.max_inflight_bytes, metrics.inflight_bytes.series(worker))
+        self.batcher = Batcher(self.limits, catalog.tuning, self.budget, metrics, self.roster, worker)
+        self._served = {
+            model.name: Served(
+                model,
+                EncodeTexts(model, metrics, worker),
+                EncodeChats(model, chat_encoder, catalog.history, metrics, worker),
+                DecodeSequences(model, metrics, worker),
+                detokenizer,
+            )
+            for model, chat_encoder, detokenizer in zip(
+                self.models, catalog.chat_encoders, catalog.detokenizers, strict=True
+            )
+        }
+        self._served[""] = self._served[self.models[0].name]
+
+    @property
+    def ready(self) -> bool:
+        return not self.draining and self.roster.has_been_ready() and self.roster.all_warm()
+
+    def select(self, call: Call, name: str, fingerprint: str = "") -> Served:
+        served = self._served.get(name)
+        if served is None:
+            names = ", ".join(model.name for model in self.models)
+            raise UnknownModel(f"the model {name[:100]!r} is not served here; choose from: {names}")
+        call.model = served.model.name
+        if fingerprint and fingerprint != served.model.fingerprint:
+            raise OtherFingerprint(
+                f"{call.model} has the fingerprint {served.model.fingerprint} here, not {fingerprint[:64]!r}; "
+                "serve the same tokenizer files everywhere, or update the pin"
+            )
+        return served
+
+    def check_size(self, size: int) -> None:
+        """Transports make this check and the next two before they build an object for each item."""
+        if size > self.limits.max_request_bytes:
+            self.limits.check("max_request_bytes", size, "a request of {} bytes")
+
+    def check_batch_length(self, items: int) -> None:
+        self.limits.check("max_batch_items", items, "a batch of {} items")
+
+    def check_chat_length(self, messages: int) -> None:
+        self.limits.check("max_chat_messages", messages, "a chat of {} messages")
+
+    def encode(
+        self, call: Call, served: Served, texts: Sequence[bytes], options: EncodeOptions
+    ) -> Job[Encoded | RequestError]:
+        if len(texts) > 1:
+            self.check_batch_length(len(texts))
+        return self.batcher.submit(served.texts, options, texts, sum(map(len, texts)), call.deadline)
+
+    def encode_chat(
+        self, call: Call, served: Served, chat: Chat, options: EncodeOptions
+    ) -> Job[Encoded | RequestError]:
+        self.check_chat_length(len(chat.messages))
+        return self.batcher.submit(served.chats, options, [chat], call.size, call.deadline)
+
+    def decode(
+        self, call: Call, served: Served, sequences: Sequence[bytes], skip_special_tokens: bool
+    ) -> Job[bytes | RequestError]:
+        size = sum(map(len, sequences))
+        self.check_batch_length(len(sequences))
+        self.limits.check("max_decode_ids", size // ID_BYTES, "a request of {} ids")
+        for ids in sequences:
+            check_packed(ids)
+        return self.batcher.submit(served.sequences, skip_special_tokens, sequences, size, call.deadline)
+
+    async def warm_up(self) -> None:
+        """Starts both lanes' threads and touches every engine, so that no caller pays for it."""
+
+        def encode_a_little() -> None:
+            for model in self.models:
+                model.encode(["Warming up: 1 € of text, 文字.\n".encode()], EncodeOptions())
+
+        await self.batcher.run_on_every_thread(encode_a_little)
+
+
+def check_packed(ids: bytes) -> None:
+    if len(ids) % ID_BYTES:
+        raise InvalidInput(f"{len(ids)} bytes are not a whole number of ids; send packed fixed32 values")

@@ -1,0 +1,1 @@
+"""The HTTP front end: health, metrics, and the tokenizer routes of vLLM."""

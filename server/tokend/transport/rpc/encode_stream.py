@@ -1,0 +1,125 @@
+"""EncodeStream: many tagged requests in each message, answered as they finish."""
+
+import asyncio
+from functools import partial
+
+from tokend.errors import Cancelled, InvalidInput, RequestError, Status
+from tokend.scheduling.batcher import Job
+from tokend.scheduling.calls import Call
+from tokend.scheduling.service import Service
+from tokend.text.tasks import Encoded
+from tokend.transport.rpc import messages
+from tokend.transport.rpc.stream import Context, Stream
+from tokend_client.proto import wire_pb2 as wire
+
+# Reading pauses at either bound, which is how a caller that does not read is slowed down. Request
+# bytes are left to the queue's bound: counted here, one long prompt would hold up the short ones.
+_MAX_UNANSWERED = 1024
+_MAX_UNSENT_BYTES = 1 << 20
+# Replies are split here, well below the 4 MB that gRPC clients accept by default.
+_REPLY_BYTES = 1 << 20
+_TAG_BYTES = 16
+
+
+class EncodeStream(Stream):
+    def __init__(self, service: Service, opening: Call, context: Context) -> None:
+        super().__init__(service, opening, context)
+        self._jobs: dict[int, Job[Encoded | RequestError]] = {}
+        self._replies: list[wire.EncodeStreamResponse] = []
+        self._last_reply_bytes = self._unsent_bytes = 0
+        self._closed = False
+        self._has_room, self._has_news = asyncio.Event(), asyncio.Event()
+        self._reader.add_done_callback(lambda _: self._has_news.set())
+
+    async def _read(self) -> None:
+        budget = self._service.budget
+        async for data in self._incoming():
+            message = messages.parse(wire.EncodeStreamRequest, data)
+            budget.hold(len(data))
+            try:
+                for tagged in message.requests:
+                    while len(self._jobs) >= _MAX_UNANSWERED or self._unsent_bytes >= _MAX_UNSENT_BYTES:
+                        self._has_room.clear()
+                        await self._has_room.wait()
+                    self._submit(tagged)
+            finally:
+                budget.release(len(data))
+            for tag in message.cancel:
+                if tag in self._jobs:
+                    self._jobs[tag].cancel()
+
+    def _submit(self, tagged: wire.TaggedRequest) -> None:
+        service, tag, kind = self._service, tagged.tag, tagged.WhichOneof("request")
+        data = tagged.encode or tagged.chat
+        call = self._new_call(len(data))
+        call.request_id = tagged.request_id or call.request_id
+        if timeout_ms := tagged.timeout_ms:
+            call.deadline = call.started + timeout_ms / 1000
+        try:
+            service.check_size(call.size)
+            if tag in self._jobs:
+                raise InvalidInput(f"tag {tag} belongs to a request that is still unanswered; use another")
+            if kind == "encode":
+                job = messages.submit_text(service, call, data)
+            elif kind == "chat":
+                job = messages.submit_chat(service, call, data)
+            else:
+                raise InvalidInput("a tagged request is empty; set encode or chat")
+        except RequestError as error:
+            self._answer(tag, call, False, error)
+            return
+        self._jobs[tag] = job
+        job.add_done_callback(partial(self._on_done, tag, call, kind == "chat"))
+
+    def _on_done(self, tag: int, call: Call, is_chat: bool, job: Job[Encoded | RequestError]) -> None:
+        del self._jobs[tag]
+        try:
+            result = job.result()[0]
+        except asyncio.CancelledError:
+            result = Cancelled("the caller cancelled the request")
+        except RequestError as error:
+            result = error
+        if self._closed:
+            self._service.calls.end(call, Status.CANCELLED)
+        else:
+            self._answer(tag, call, is_chat, result)
+
+    def _answer(self, tag: int, call: Call, is_chat: bool, result: Encoded | RequestError) -> None:
+        if not self._replies or self._last_reply_bytes >= _REPLY_BYTES:
+            self._replies.append(wire.EncodeStreamResponse())
+            self._last_reply_bytes = 0
+            self._has_news.set()
+        answers = self._replies[-1].responses
+        if isinstance(result, RequestError):
+            status, size = result.status, answers.add(tag=tag, error=messages.error_reply(result)).ByteSize()
+        elif is_chat:
+            answers.add(tag=tag, chat=(data := messages.chat_reply(result).SerializeToString()))
+            status, size = Status.OK, len(data) + _TAG_BYTES
+        else:
+            answers.add(tag=tag, encode=(data := messages.encoding_reply(result).SerializeToString()))
+            status, size = Status.OK, len(data) + _TAG_BYTES
+        self._last_reply_bytes += size
+        self._unsent_bytes += size
+        self._service.budget.hold(size)
+        self._service.calls.end(call, status)
+
+    async def _write(self) -> None:
+        while self._replies or self._jobs or not self._reader.done():
+            if not self._replies:
+                self._has_news.clear()
+                await self._has_news.wait()
+                continue
+            replies, self._replies, size = self._replies, [], self._unsent_bytes
+            self._has_room.set()
+            for reply in replies:
+                await self._context.write(reply.SerializeToString())
+            self._unsent_bytes -= size
+            self._service.budget.release(size)
+            self._has_room.set()
+
+    def _close(self) -> None:
+        self._closed = True
+        self._service.budget.release(self._unsent_bytes)
+        self._replies.clear()
+        for job in self._jobs.values():
+            job.cancel()

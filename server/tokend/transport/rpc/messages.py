@@ -1,0 +1,128 @@
+"""Translates between protobuf messages and the service's own types.
+
+The messages are those of the wire twin (see scripts/generate_proto.py), where ids and texts are bytes.
+"""
+
+from typing import Any, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from tokend.errors import InvalidInput, RequestError
+from tokend.scheduling.batcher import Job
+from tokend.scheduling.calls import Call
+from tokend.scheduling.service import Service
+from tokend.text.json_input import parse_json
+from tokend.text.tasks import Chat, Encoded, EncodeOptions, OffsetUnit
+from tokend_client.proto import tokenizer_pb2 as contract
+from tokend_client.proto import wire_pb2 as wire
+
+M = TypeVar("M", bound=Message)
+
+_TEXT_DEFAULTS = EncodeOptions()
+_CHAT_DEFAULTS = EncodeOptions(add_special_tokens=False)
+_OFFSET_UNITS: dict[int, OffsetUnit] = {wire.OFFSET_UNIT_BYTES: "bytes", wire.OFFSET_UNIT_CHARS: "chars"}
+
+
+def parse(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidInput(
+            f"the request is not a valid tokend.v1.{kind.__name__}; "
+            "check its type, and that its strings are UTF-8"
+        ) from None
+
+
+def parse_with_ids(kind: type[M], data: bytes) -> M:
+    """Protobuf also allows ids unpacked, or packed in several runs. The twin alone would lose those."""
+    message = parse(kind, data)
+    message.DiscardUnknownFields()
+    if message.ByteSize() == len(data):
+        return message
+    return kind.FromString(parse(getattr(contract, kind.__name__), data).SerializeToString())
+
+
+def options_of(
+    request: wire.EncodeRequest | wire.EncodeBatchRequest | wire.EncodeChatRequest,
+    defaults: EncodeOptions = _TEXT_DEFAULTS,
+) -> EncodeOptions:
+    if not request.HasField("options"):
+        return defaults
+    options = request.options
+    if (
+        options.offsets not in wire.OffsetUnit.values()
+        or options.truncation_side not in wire.TruncationSide.values()
+    ):
+        raise InvalidInput(
+            "offsets or truncation_side has a value that this server does not know; upgrade it"
+        )
+    return EncodeOptions(
+        add_special_tokens=flag(options, "add_special_tokens", defaults.add_special_tokens),
+        split_special_tokens=options.split_special_tokens,
+        max_tokens=options.max_tokens if options.HasField("max_tokens") else None,
+        truncation_side="left" if options.truncation_side == wire.TRUNCATION_SIDE_LEFT else "right",
+        count_only=options.count_only,
+        return_tokens=options.return_tokens,
+        offsets=_OFFSET_UNITS.get(options.offsets),
+    )
+
+
+def flag(message: Message, name: str, default: bool) -> bool:
+    return bool(getattr(message, name)) if message.HasField(name) else default
+
+
+def submit_text(service: Service, call: Call, data: bytes) -> Job[Encoded | RequestError]:
+    request = parse(wire.EncodeRequest, data)
+    served = service.select(call, request.model, request.fingerprint)
+    return service.encode(call, served, (request.text,), options_of(request))
+
+
+def submit_chat(service: Service, call: Call, data: bytes) -> Job[Encoded | RequestError]:
+    request = parse(wire.EncodeChatRequest, data)
+    served = service.select(call, request.model, request.fingerprint)
+    service.check_chat_length(len(request.messages))
+    depth = service.limits.max_json_depth
+    chat = Chat(
+        messages=[
+            _json_message(message, depth)
+            if message.json
+            else {"role": message.role, "content": message.content}
+            for message in request.messages
+        ],
+        tools=_json_field(request.tools_json, "tools_json", list, depth),
+        add_generation_prompt=flag(request, "add_generation_prompt", not request.continue_final_message),
+        continue_final_message=request.continue_final_message,
+        template_args=_json_field(request.template_args_json, "template_args_json", dict, depth),
+        escape_content=flag(request, "escape_content", service.escape_content),
+        return_text=request.return_text,
+    )
+    return service.encode_chat(call, served, chat, options_of(request, _CHAT_DEFAULTS))
+
+
+def _json_message(message: wire.ChatMessage, depth: int) -> Any:
+    if message.role or message.content:
+        raise InvalidInput("a message has both json and role or content; put the whole message in json")
+    return parse_json(message.json, "a message's json", depth)
+
+
+def _json_field(data: bytes, name: str, kind: type, depth: int) -> Any:
+    value = parse_json(data, name, depth) if data else None
+    if value is not None and not isinstance(value, kind):
+        raise InvalidInput(f"{name} must be a JSON {'array' if kind is list else 'object'}")
+    return value
+
+
+def encoding_reply(encoded: Encoded) -> wire.EncodeResponse:
+    reply = wire.EncodeResponse(ids=encoded.ids, count=encoded.count)
+    if encoded.truncated or encoded.tokens or encoded.offsets:
+        reply.truncated, reply.offsets = encoded.truncated, encoded.offsets
+        reply.tokens.extend(encoded.tokens or ())
+    return reply
+
+
+def chat_reply(encoded: Encoded) -> wire.EncodeChatResponse:
+    return wire.EncodeChatResponse(encoding=encoding_reply(encoded), text=encoded.text)
+
+
+def error_reply(error: RequestError) -> wire.Error:
+    return wire.Error(code=error.status.grpc_code, message=error.detail)

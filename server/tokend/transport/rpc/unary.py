@@ -1,0 +1,88 @@
+"""The unary methods. Each takes a request's bytes and gives its reply, or raises."""
+
+from importlib.metadata import version
+from typing import TypeVar
+
+from tokend.errors import RequestError
+from tokend.scheduling.calls import Call
+from tokend.scheduling.service import Service
+from tokend.transport.rpc import messages
+from tokend_client.proto import wire_pb2 as wire
+
+T = TypeVar("T")
+
+_VERSION = version("tokend")
+
+
+async def encode(service: Service, call: Call, data: bytes) -> wire.EncodeResponse:
+    return messages.encoding_reply(_only(await messages.submit_text(service, call, data)))
+
+
+async def encode_chat(service: Service, call: Call, data: bytes) -> wire.EncodeChatResponse:
+    return messages.chat_reply(_only(await messages.submit_chat(service, call, data)))
+
+
+async def encode_batch(service: Service, call: Call, data: bytes) -> wire.EncodeBatchResponse:
+    request = messages.parse(wire.EncodeBatchRequest, data)
+    served = service.select(call, request.model, request.fingerprint)
+    service.check_batch_length(len(request.texts))
+    reply = wire.EncodeBatchResponse()
+    for result in await service.encode(call, served, list(request.texts), messages.options_of(request)):
+        if isinstance(result, RequestError):
+            reply.results.add(error=messages.error_reply(result))
+        else:
+            reply.results.add(encoding=messages.encoding_reply(result))
+    return reply
+
+
+async def decode(service: Service, call: Call, data: bytes) -> wire.DecodeResponse:
+    request = messages.parse_with_ids(wire.DecodeRequest, data)
+    served = service.select(call, request.model, request.fingerprint)
+    skip = messages.flag(request, "skip_special_tokens", True)
+    return wire.DecodeResponse(text=_only(await service.decode(call, served, (request.ids,), skip)))
+
+
+async def decode_batch(service: Service, call: Call, data: bytes) -> wire.DecodeBatchResponse:
+    request = messages.parse_with_ids(wire.DecodeBatchRequest, data)
+    served = service.select(call, request.model, request.fingerprint)
+    service.check_batch_length(len(request.sequences))
+    skip = messages.flag(request, "skip_special_tokens", True)
+    reply = wire.DecodeBatchResponse()
+    for result in await service.decode(call, served, [sequence.ids for sequence in request.sequences], skip):
+        if isinstance(result, RequestError):
+            reply.results.add(error=messages.error_reply(result))
+        else:
+            reply.results.add(text=result)
+    return reply
+
+
+async def get_info(service: Service, call: Call, data: bytes) -> wire.GetInfoResponse:
+    messages.parse(wire.GetInfoRequest, data)
+    return wire.GetInfoResponse(
+        models=[
+            wire.ModelInfo(
+                name=model.name,
+                vocab_size=model.engine.vocab_size,
+                special_ids=model.special_ids,
+                engine=model.engine.name,
+                engine_reason=model.engine_reason,
+                fingerprint=model.fingerprint,
+                has_chat_template=bool(model.chat_templates),
+                max_length=model.max_length,
+                all_special_ids=[token.id for token in model.added_tokens if token.special],
+            )
+            for model in service.models
+        ],
+        limits=service.limits.by_flag(),
+        version=_VERSION,
+        workers=service.roster.workers,
+        worker=service.worker,
+        server_id=service.roster.server_id,
+    )
+
+
+def _only(results: list[T | RequestError]) -> T:
+    result = results[0]
+    if isinstance(result, RequestError):
+        raise result
+    return result
