@@ -43,7 +43,7 @@ def history(turns, size=20):
     return [(assistant if turn % 2 else user)(f"turn {turn} " * size) for turn in range(turns)]
 
 
-def model_with(target, pipeline, tokens):
+def model_with(target, pipeline, tokens, engine="auto"):
     base = json.loads((DEMO / "tokenizer.json").read_bytes())
     first_id = len(base["model"]["vocab"])
     vocab = base["model"]["vocab"]
@@ -57,7 +57,7 @@ def model_with(target, pipeline, tokens):
         for index, (content, flags) in enumerate(tokens.items())
     ]
     edited_copy(target, tokenizer=PIPELINES[pipeline] | {"added_tokens": base["added_tokens"] + added})
-    return load_model(str(target), chat_template=TURNS)
+    return load_model(str(target), engine, chat_template=TURNS)
 
 
 @pytest.mark.parametrize("name", CHAT_MODELS)
@@ -84,7 +84,7 @@ def test_cached_ids_are_exact_beside_any_added_tokens(pipeline, tmp_path):
     for _ in range(40):
         contents = ["<t>", *rng.sample(NEIGHBOURS, rng.randrange(3))]
         tokens = {content: {flag: rng.random() < 0.2 for flag in FLAGS} for content in contents}
-        loaded = model_with(tmp_path, pipeline, tokens)
+        loaded = model_with(tmp_path, pipeline, tokens, rng.choice(["auto", "library"]))
         encoder, hits = ChatEncoder(loaded, HistoryCache(1 << 20)), 0
         words = [*contents, "a", "b", " ", "  ", "\n", "<", ">", "t", "<T>", "the"]
         texts = ["".join(rng.choices(words, k=rng.randrange(4))) for _ in range(12)]

@@ -31,6 +31,20 @@ TEMPLATES = [
     "{{ tools | tojson(separators=(',', ':')) }}{{ tools | tojson(indent='\t') }}{{ tools }}",
     "{% for m in messages if m.role %}{{ loop.index }}{{ loop.revindex0 }}{{ loop.last }}{{ loop.length }}"
     "{{ loop.cycle('a', 'b') }}{{ loop.previtem is defined }}{% else %}none{% endfor %}",
+    "{% for m in messages %}{{ loop.index }}{{ loop.index0 }}{{ loop.revindex }}{{ loop.revindex0 }}"
+    "{{ loop.first }}{{ loop.last }}{{ loop.length }}{% for k, v in m.items() %}{{ loop.index }}{{ k }}"
+    "{% endfor %}{% for n in range(loop.index) %}{{ loop.last }}{% endfor %}{{ loop.index }}{% endfor %}",
+    "{% for m in messages %}{% for x in [] %}{% else %}{{ loop.index }}{% endfor %}{% endfor %}"
+    "{% for m in messages %}{% for x in 'ab' if x %}{{ loop.index }}{% endfor %}{{ loop.last }}{% endfor %}"
+    "{% for x in absent %}{{ loop.last }}{% else %}none{% endfor %}{% for x in 'ab' %}{{ loop }}{% endfor %}",
+    "{% set roles = messages | map(attribute='role') %}{% for r in roles %}{{ loop.index }}{% break %}"
+    "{% endfor %}{{ roles | list }}{% for m in messages %}{% generation %}{{ loop.index }}{% endgeneration %}"
+    "{% endfor %}",
+    "{% macro peek() %}{{ late }}{% endmacro %}{{ peek() }}{% set late = 1 %}{{ peek() }}"
+    "{% for m in messages %}{{ seen }}{% if loop.first %}{% set seen = 2 %}{% endif %}{{ seen }}{% endfor %}"
+    "{% block b %}{{ late }}{% endblock %}{% set late = 3 %}{{ self.b() }}",
+    "{{ 5 | trim }}{{ absent | trim }}{{ 'xax' | trim('x') }}{% filter trim %} a {% endfilter %}"
+    "{{ 5 is string }}{{ absent is undefined }}{{ messages is not defined }}{{ ' <' | e | trim }}",
     "{% set loop = {'first': 7} %}{{ loop.first }}{{ loop.last is defined }}",
     "{% set d = tools[0] %}{{ d.items is callable }}{{ d['items'] }}{{ d['keys'] is callable }}{{ d._p }}"
     "{{ d.absent is defined }}{{ d['absent'] }}{{ d.get('z') }}{{ d.get('no', 3) }}{{ d.values() | list }}",

@@ -11,6 +11,7 @@ MAX_CPU_SECONDS = 5.0
 # Text that passes through nested macros is counted at each level.
 _MAX_BUFFERED_PER_OUTPUT = 8
 _MAX_INTEGER_BITS = 1 << 16
+_POINTER_BYTES = 8
 
 
 class Budget:
@@ -64,7 +65,7 @@ def check_size(size: int) -> None:
 def multiply(left: Any, right: Any) -> Any:
     for items, times in ((left, right), (right, left)):
         if isinstance(times, int) and isinstance(items, str | list | tuple):
-            check_size(len(items) * times * (1 if isinstance(items, str) else 8))
+            check_size(len(items) * times * (1 if isinstance(items, str) else _POINTER_BYTES))
     if isinstance(left, int) and isinstance(right, int):
         _check_bits(left.bit_length() + right.bit_length())
     return left * right
@@ -93,6 +94,14 @@ def _indented(text: Any, width: Any = 4, *_: Any, **__: Any) -> int:
     return len(str(text).splitlines() or [""]) * width_of(width)
 
 
+def _batched(_items: Any, linecount: Any, fill_with: Any = None) -> int:
+    return 0 if fill_with is None else width_of(linecount) * _POINTER_BYTES
+
+
+def _sliced(_items: Any, slices: Any, fill_with: Any = None) -> int:
+    return width_of(slices) * _POINTER_BYTES
+
+
 def _untabbed(text: str, tabsize: Any = 8) -> int:
     return text.count("\t") * width_of(tabsize)
 
@@ -106,7 +115,13 @@ def _replaced(text: Any, old: Any, new: Any, count: Any = None) -> int:
 
 
 # For operations that can make far more than they are given: the least that each makes, from its arguments.
-FILTER_GROWTH: dict[str, Callable[..., int]] = {"center": _padded, "indent": _indented, "replace": _replaced}
+FILTER_GROWTH: dict[str, Callable[..., int]] = {
+    "batch": _batched,
+    "slice": _sliced,
+    "center": _padded,
+    "indent": _indented,
+    "replace": _replaced,
+}
 METHOD_GROWTH: dict[str, Callable[..., int]] = {
     **dict.fromkeys(("center", "ljust", "rjust", "zfill"), _padded),
     "expandtabs": _untabbed,

@@ -10,7 +10,12 @@ from typing import Any
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame, MacroRef
 
-_LOOP_FIELDS = frozenset({"index", "index0", "revindex", "revindex0", "first", "last", "length"})
+# The Python before and after the value, for tests without arguments.
+_INLINE_TESTS = {
+    "string": ("isinstance(", ", str)"),
+    "defined": ("(not isinstance(", ", Undefined))"),
+    "undefined": ("isinstance(", ", Undefined)"),
+}
 
 
 class BoundedCodeGenerator(CodeGenerator):
@@ -21,6 +26,8 @@ class BoundedCodeGenerator(CodeGenerator):
     def write_commons(self) -> None:
         super().write_commons()
         self.writeline("budget, clock = environment.budget(), environment.clock")
+        # Loops resolve their free names again at each turn, though nothing can have set them.
+        self.writeline("resolve = environment.memoize(resolve)")
 
     def visit_For(self, node: nodes.For, frame: Frame) -> None:
         self._repeated_bodies.add(id(node.body))
@@ -52,18 +59,35 @@ class BoundedCodeGenerator(CodeGenerator):
             super().visit_Getitem(node, frame)
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
-        if isinstance(node.node, nodes.Name) and node.node.name == "loop" and node.attr in _LOOP_FIELDS:
-            owner = self.temporary_identifier()
-            self.write(f"({owner}.{node.attr} if type({owner} := ")
-            self.visit(node.node, frame)
-            self.write(f") is LoopContext else environment.getattr({owner}, {node.attr!r}))")
-        elif hasattr({}, node.attr):
+        if hasattr({}, node.attr):
             super().visit_Getattr(node, frame)
         else:
             self._write_key_lookup(node.node, node.attr, "getattr", frame)
+
+    def visit_Test(self, node: nodes.Test, frame: Frame) -> None:
+        if node.name not in _INLINE_TESTS or _has_arguments(node):
+            super().visit_Test(node, frame)
+            return
+        before, after = _INLINE_TESTS[node.name]
+        self.write(before)
+        self.visit(node.node, frame)
+        self.write(after)
+
+    def visit_Filter(self, node: nodes.Filter, frame: Frame) -> None:
+        if node.name != "trim" or node.node is None or _has_arguments(node):
+            super().visit_Filter(node, frame)
+            return
+        text = self.temporary_identifier()
+        self.write(f"({text}.strip() if type({text} := ")
+        self.visit(node.node, frame)
+        self.write(f") is str else {self.filters['trim']}({text}))")
 
     def _write_key_lookup(self, node: nodes.Node, key: str, fallback: str, frame: Frame) -> None:
         owner = self.temporary_identifier()
         self.write(f"({owner}[{key!r}] if type({owner} := ")
         self.visit(node, frame)
         self.write(f") is dict and {key!r} in {owner} else environment.{fallback}({owner}, {key!r}))")
+
+
+def _has_arguments(node: nodes.Filter | nodes.Test) -> bool:
+    return bool(node.args or node.kwargs or node.dyn_args or node.dyn_kwargs)

@@ -53,30 +53,22 @@ class HistoryCache:
         """Cuts `prompt` before occurrences of `boundary`, and finds the stretches that are known."""
         stretches: list[Stretch] = []
         missing = []
-        is_at, touch = prompt.startswith, self._by_age.move_to_end
         start, length = 0, len(prompt)
-        previous = None
         with self._lock:
             while start < length:
                 end = prompt.find(boundary, start + 1) if len(stretches) < _MAX_STRETCHES else -1
                 text = prompt[start : end if end >= 0 else length]
-                stretch = shelf.get(text)
-                if stretch is None:
-                    missing.append(len(stretches))
-                    stretch = Stretch(text)
-                else:
-                    touch(stretch)
-                    _link(previous, stretch)
-                stretches.append(stretch)
                 start += len(text)
-                while (guess := stretch.successor) and guess.shelf is shelf:
-                    end = start + len(guess.text)
-                    if not (is_at(boundary, end) and is_at(guess.text, start)):
-                        break
-                    touch(guess)
-                    stretches.append(guess)
-                    start, stretch = end, guess
-                previous = stretch
+                if (known := shelf.get(text)) is None:
+                    missing.append(len(stretches))
+                    stretches.append(Stretch(text))
+                    continue
+                if stretches:
+                    _link(stretches[-1], known)
+                run, start = _follow(known, prompt, start, boundary)
+                stretches += run
+                for stretch in run:
+                    self._by_age.move_to_end(stretch)
             return Lookup(stretches, [stretch.ids for stretch in stretches], missing)
 
     def store(self, shelf: Shelf, lookup: Lookup) -> None:
@@ -113,8 +105,22 @@ class HistoryCache:
         stretch.shelf = stretch.successor = None
 
 
-def _link(stretch: Stretch | None, successor: Stretch) -> None:
-    if stretch is not None and stretch.shelf is not None and successor.shelf is not None:
+def _follow(first: Stretch, prompt: bytes, start: int, boundary: bytes) -> tuple[list[Stretch], int]:
+    """`first`, which ends at `start`, and its successors for as long as `prompt` has them; and their end."""
+    run = [first]
+    guess = first.successor
+    # Every successor begins with a boundary, so each that matches proves the end of the one before.
+    while guess is not None and (text := guess.text) and prompt.startswith(text, start):
+        run.append(guess)
+        start += len(text)
+        guess = guess.successor
+    if start < len(prompt) and not prompt.startswith(boundary, start):
+        start -= len(run.pop().text)
+    return run, start
+
+
+def _link(stretch: Stretch, successor: Stretch) -> None:
+    if stretch.shelf is not None and successor.shelf is not None:
         stretch.successor = successor
 
 

@@ -61,7 +61,6 @@ class TaggedTemplate:
         for joined in tree.find_all((nodes.Output, nodes.Concat, nodes.Add)):
             self._tag_role_tokens(list(_concatenated(joined)))
         _hide_tags_from_tests(tree)
-        tree.set_environment(SANDBOX)
         self._compiled = compile_template(tree)
 
     def own_tokens(self, chat: Chat, variables: Json, prompt: bytes) -> list[tuple[int, int]]:

@@ -26,6 +26,7 @@ from tokend.text.chat.budget import (
     width_of,
 )
 from tokend.text.chat.codegen import BoundedCodeGenerator
+from tokend.text.chat.loops import NUMBERED_FILTER, LoopRewriter, numbered
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN_METHODS: dict[type, frozenset[str]] = {
@@ -62,9 +63,13 @@ class _Namespace(Namespace):
     def __setitem__(self, name: str, value: Any) -> None:
         if name.startswith("_"):
             raise SecurityError(f"a namespace cannot hold {name!r}, which starts with an underscore")
-        if isinstance(value, str | list | tuple):
-            check_size(len(value))
+        _check_length(value)
         _fields(self)[name] = value
+
+
+def _check_length(value: Any) -> None:
+    if isinstance(value, (str, list, tuple)):
+        check_size(len(value))
 
 
 def _fields(namespace: Namespace) -> dict[str, Any]:
@@ -118,18 +123,30 @@ def _bounded(function: Callable[..., Any], growth: Callable[..., int]) -> Callab
     return bounded
 
 
+class _Memo(dict[str, Any]):
+    """Like `functools.cache`, but cheap enough to make for every render."""
+
+    def __init__(self, compute: Callable[[str], Any]) -> None:
+        self._compute = compute
+
+    def __missing__(self, key: str) -> Any:
+        value = self[key] = self._compute(key)
+        return value
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = BoundedCodeGenerator
     intercepted_binops = frozenset({"*", "**"})
     # For the generated code.
     budget = staticmethod(current_budget.get)
     clock = staticmethod(time.monotonic)
+    memoize = staticmethod(lambda compute: _Memo(compute).__getitem__)
 
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         self.binop_table |= {"*": multiply, "**": power}
         self.filters |= {name: _bounded(self.filters[name], growth) for name, growth in FILTER_GROWTH.items()}
-        self.filters |= {"tojson": _tojson, "join": _join}
+        self.filters |= {"tojson": _tojson, "join": _join, NUMBERED_FILTER: numbered}
         self.globals.update(raise_exception=_raise_exception, namespace=_new_namespace)
         del self.globals["lipsum"]
 
@@ -146,6 +163,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(function) is not BuiltinMethodType or type(owner := function.__self__) not in _PLAIN_METHODS:
+            # A macro that calls itself could double its argument each time.
+            for argument in (*args, *kwargs.values()):
+                _check_length(argument)
             return super().call(context, function, *args, **kwargs)
         kwargs.pop("_loop_vars", None)
         kwargs.pop("_block_vars", None)
@@ -169,9 +189,9 @@ def parse_template(source: str) -> nodes.Template:
 
 
 def compile_template(tree: nodes.Template) -> Template:
-    """Compiling folds constants, so it changes `tree`."""
+    """Changes `tree`."""
     try:
-        return SANDBOX.from_string(tree)
+        return SANDBOX.from_string(LoopRewriter().visit(tree).set_environment(SANDBOX))
     except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
         raise _broken(error) from None
 
