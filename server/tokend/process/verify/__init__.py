@@ -1,0 +1,1 @@
+"""Compares the ids of a running tokend with an engine's, and explains where they part."""
