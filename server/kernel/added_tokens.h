@@ -32,9 +32,9 @@ class AddedTokens {
 
   bool empty() const { return tokens_.empty(); }
 
-  // Writes the id of each token, and calls `on_segment(segment, offset)` for the text between, in order.
+  // Calls `on_token(id)` for each token and `on_segment(segment, offset)` for the text between, in order.
   // Returns whether the text holds a special token, in which case `split_special` matters.
-  bool split(Text text, bool split_special, Buffer<Id>& out, auto on_segment) const {
+  bool split(Text text, bool split_special, auto on_token, auto on_segment) const {
     bool saw_special = false;
     size_t done = 0;
     for (size_t at = 0; at < text.size();) {
@@ -57,7 +57,7 @@ class AddedTokens {
       if (token->rstrip)
         for (size_t ahead = at; at < text.size() && is_space(read_char(text, ahead));) at = ahead;
       if (start > done) on_segment(text.substr(done, start - done), done);
-      out.push(token->id);
+      on_token(token->id);
       done = at;
     }
     if (done < text.size()) on_segment(text.substr(done), done);
@@ -106,7 +106,8 @@ class AddedTokens {
     auto is_word = [&](char32_t code) {
       return std::binary_search(word_characters_.begin(), word_characters_.end(), code);
     };
-    return (start && is_word(read_char_before(text, start))) || (end < text.size() && is_word(read_char(text, end)));
+    return (start && is_word(read_char_before(text, start))) ||
+           (end < text.size() && is_word(read_char(text, end)));
   }
 
   std::vector<AddedToken> tokens_;

@@ -53,7 +53,8 @@ Recipe to_recipe(py::handle from) {
 std::unique_ptr<Kernel> build(py::handle from, size_t cache_bytes, size_t merge_window, size_t share_bytes,
                               bool vectorised) {
   Recipe recipe = to_recipe(from);
-  py::buffer_info vocab = py::buffer(from.attr("vocab")).request(), merges = py::buffer(from.attr("merges")).request();
+  py::buffer_info vocab = py::buffer(from.attr("vocab")).request(),
+                  merges = py::buffer(from.attr("merges")).request();
   recipe.vocab = {static_cast<const char*>(vocab.ptr), size_t(vocab.size)};
   recipe.merges = {static_cast<const char*>(merges.ptr), size_t(merges.size)};
   py::gil_scoped_release released;

@@ -1,4 +1,4 @@
-// The BPE model: from a word, in which a space means "▁", to its ids.
+// The tables of the BPE model. In the words that it reads, a space means "▁".
 #pragma once
 
 #include <array>
@@ -7,17 +7,12 @@
 
 #include "cuts.h"
 #include "merger.h"
+#include "space_runs.h"
 
 namespace tokend {
 
 class Bpe {
  public:
-  struct Scratch {
-    explicit Scratch(const Tuning& tuning) : merger(tuning.merge_window) {}
-    Merger merger;
-    std::vector<Symbol> symbols;
-  };
-
   Bpe(const Recipe& recipe, const Vocabulary& vocabulary, Cuts& cuts)
       : byte_fallback_(recipe.byte_fallback), fuse_unk_(recipe.fuse_unk) {
     read_characters(vocabulary);
@@ -25,23 +20,22 @@ class Bpe {
     read_merges(vocabulary, cuts);
   }
 
-  void encode(Text word, Scratch& scratch, Buffer<Id>& out) const {
-    if (auto ids = whole_words_.find(word); !ids.empty()) return out.push(ids[0]);
-    spell(word, scratch.symbols);
-    auto tokens = scratch.merger.merge(pairs_, scratch.symbols);
-    Id* end = out.room(tokens.size());
-    for (auto token : tokens) *end++ = ids_[token.symbol];
-    out.end_at(end);
+  const PairTable& pairs() const { return pairs_; }
+  const PieceTable& whole_words() const { return whole_words_; }
+  const Id& id_of(Symbol symbol) const { return ids_[symbol]; }
+
+  // Whether a run of this many spaces comes out the same whatever follows it.
+  bool spaces_stand_alone(size_t count) const {
+    Merging merging;
+    merging.start(pairs_, std::vector<Symbol>(count, symbol_of(' ')));
+    while (merging.step(pairs_)) {
+    }
+    size_t last = 0;
+    merging.each_token([&](Token token) { last = token.length; });
+    return space_runs_.is_final(last);
   }
 
- private:
-  Symbol symbol_of(char32_t code) const {
-    if (code < basic_plane_.size()) return basic_plane_[code];
-    auto found = other_planes_.find(code);
-    return found == other_planes_.end() ? kNoSymbol : found->second;
-  }
-
-  // Returns whether every character has a token of its own.
+  // The symbols that merging starts from. Returns whether every character has a token of its own.
   bool spell(Text word, std::vector<Symbol>& symbols) const {
     symbols.clear();
     size_t last_unknown_end = kNowhere;
@@ -59,6 +53,13 @@ class Bpe {
       last_unknown_end = at;
     }
     return last_unknown_end == kNowhere;
+  }
+
+ private:
+  Symbol symbol_of(char32_t code) const {
+    if (code < basic_plane_.size()) return basic_plane_[code];
+    auto found = other_planes_.find(code);
+    return found == other_planes_.end() ? kNoSymbol : found->second;
   }
 
   void read_characters(const Vocabulary& vocabulary) {
@@ -118,26 +119,43 @@ class Bpe {
       ids_.push_back(result);
     }
     // Shortest first, so that all earlier steps are in the table already.
-    std::stable_sort(results.begin(), results.end(), [&](Id a, Id b) { return tokens[a].size() < tokens[b].size(); });
+    std::stable_sort(results.begin(), results.end(),
+                     [&](Id a, Id b) { return tokens[a].size() < tokens[b].size(); });
 
     pairs_ = PairTable(results.size());
     whole_words_ = PieceTable(results.size(), tokens.bytes() + results.size() * sizeof(Id));
-    Scratch scratch{Tuning()};
     std::string word;
-    for (Id id : results) {
-      // No real space ever reaches the model.
-      if (tokens[id].find(' ') != kNowhere || !spell(tokens[id], scratch.symbols)) continue;
-      auto halves = scratch.merger.merge(pairs_, scratch.symbols);
-      if (halves.size() != 2) continue;
-      Id left = ids_[halves[0].symbol], right = ids_[halves[1].symbol], rank = latest[id];
-      while (rank != kNoId && (merges[rank].left != left || merges[rank].right != right)) rank = earlier[rank];
-      if (rank == kNoId) continue;
-      pairs_.insert(halves[0].symbol, halves[1].symbol, tokens.size() + rank);
-      cuts.join(last_char(tokens[left]), first_char(tokens[right]));
+    auto keep_last_step = [&](Id id, const Merging& merging) {
+      Symbol halves[2];
+      size_t count = 0;
+      merging.each_token([&](Token token) { halves[count++ % 2] = token.symbol; });
+      if (count != 2) return;
+      Id left = ids_[halves[0]], right = ids_[halves[1]], rank = latest[id];
+      while (rank != kNoId && (merges[rank].left != left || merges[rank].right != right))
+        rank = earlier[rank];
+      if (rank == kNoId) return;
+      pairs_.insert(halves[0], halves[1], tokens.size() + rank);
+      Text token = tokens[id];
+      size_t seam = tokens[left].size();
+      cuts.join(last_char(token.substr(0, seam)), first_char(token.substr(seam)));
+      space_runs_.note_merge(token.substr(0, seam), token.substr(seam), rank);
       word.clear();
-      append_replaced(word, tokens[id], kMetaspace, " ");
+      append_replaced(word, token, kMetaspace, " ");
       whole_words_.insert(word, PieceTable::hash(word), {&id, 1});
+    };
+
+    // Tokens of one size cannot be steps towards each other, so they can be merged together.
+    MergingPool pool;
+    std::vector<Symbol> symbols;
+    size_t size = 0;
+    for (Id id : results) {
+      if (std::exchange(size, tokens[id].size()) != tokens[id].size() || pool.full())
+        pool.finish(pairs_, keep_last_step);
+      // No real space ever reaches the model.
+      if (size && tokens[id].find(' ') == kNowhere && spell(tokens[id], symbols))
+        pool.add(pairs_, symbols, id);
     }
+    pool.finish(pairs_, keep_last_step);
   }
 
   bool byte_fallback_, fuse_unk_;
@@ -146,6 +164,7 @@ class Bpe {
   std::array<Symbol, 256> bytes_{};
   Symbol unk_ = kNoSymbol;
   PairTable pairs_;
+  SpaceRuns space_runs_;
   std::vector<Id> ids_;     // By symbol: first every id as itself, then the result of each merge.
   PieceTable whole_words_;  // The words that merge into one token.
 };

@@ -4,6 +4,8 @@
 // cut between all others. A needless `join` only costs speed; a missing one gives wrong ids.
 #pragma once
 
+#include <bitset>
+
 #include "utf8.h"
 
 #if defined(__x86_64__)
@@ -18,11 +20,12 @@ class Cuts {
   static constexpr char32_t kAny = 0x110000, kAnyNonAscii = 0x110001;
   // `scan` reads this many bytes on either side of its text, and may write this many spare offsets.
   static constexpr size_t kMargin = 72;
+  static constexpr size_t kLongestSpaceRun = 255;
 
   explicit Cuts(bool vectorised) : joined_(kSlots * kSlots / 8), by_bytes_(1 << 16) {
 #if defined(__x86_64__)
-    vectorised_ = vectorised && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2") &&
-                  __builtin_cpu_supports("avx512bw");
+    vectorised_ = vectorised && __builtin_cpu_supports("avx512vbmi") &&
+                  __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512bw");
 #endif
   }
 
@@ -35,12 +38,17 @@ class Cuts {
     });
   }
 
+  // Lets a run of this many spaces be cut from what follows, even though a single space joins it.
+  void allow_cut_after_spaces(size_t count) { cut_after_spaces_.set(count); }
+
   // Call after the last `join`.
   void seal() {
     for (size_t left = 0; left < 256; ++left) {
       for (size_t right = 0; right < 256; ++right) {
         bool ascii = (left | right) < 128;
-        by_bytes_[left | right << 8] = ascii ? !is_joined(left, right) : is_continuation(right) ? 0 : kAskChars;
+        by_bytes_[left | right << 8] = ascii                    ? !is_joined(left, right)
+                                       : is_continuation(right) ? 0
+                                                                : kAskChars;
         if (ascii && !is_joined(left, right)) ascii_cuts_[right / 8][left] |= 1 << right % 8;
       }
     }
@@ -53,7 +61,14 @@ class Cuts {
     if (vectorised_) return scan_avx512(text, size, offsets);
 #endif
     size_t count = 0;
-    for (size_t at = 1; at < size; ++at) offsets[count] = at, count += cuts_at(text + at);
+    for (size_t at = 1; at < size; ++at) {
+      size_t cut = cuts_at(text + at);
+      // One comparison, for "two spaces and then something else".
+      if (uint32_t three = (load<uint32_t>(text + at - 2) ^ 0x202020) << 8; std::rotr(three, 24) - 1 < 0xFF)
+          [[unlikely]]
+        cut |= cuts_after_spaces(text + at);
+      offsets[count] = at, count += cut;
+    }
     return count;
   }
 
@@ -65,7 +80,8 @@ class Cuts {
   }
 
  private:
-  // An ASCII character has a slot of its own. Others share by their low 11 bits, which their last two bytes hold.
+  // An ASCII character has a slot of its own. Others share by their low 11 bits, which their last two bytes
+  // hold.
   static constexpr size_t kSlots = 128 + 2048;
   static constexpr uint8_t kAskChars = 2;
 
@@ -81,23 +97,42 @@ class Cuts {
 
   static size_t slot_before(const char* end) {
     size_t last = uint8_t(end[-1]);
-    return last + (-(last >> 7) & (end[-2] & 31) << 6);
+    // Invalid text gets here too, so the result has to be a slot for any two bytes.
+    size_t non_ascii = -(last >> 7);
+    return (last & ~(non_ascii & 64)) + (non_ascii & (end[-2] & 31) << 6);
   }
 
-  bool is_joined(size_t row, size_t column) const { return joined_[(row * kSlots + column) / 8] >> column % 8 & 1; }
-  bool cuts_chars_at(const char* at) const { return !is_joined(slot_before(at), slot_before(at + char_length(*at))); }
+  bool is_joined(size_t row, size_t column) const {
+    return joined_[(row * kSlots + column) / 8] >> column % 8 & 1;
+  }
+  bool cuts_chars_at(const char* at) const {
+    return !is_joined(slot_before(at), slot_before(at + char_length(*at)));
+  }
 
   size_t cuts_at(const char* at) const {
     size_t verdict = by_bytes_[load<uint16_t>(at - 1)];
     return verdict == kAskChars ? cuts_chars_at(at) : verdict;
   }
 
+  // `at` follows two spaces and is not one. The margin before the text must hold no space.
+  bool cuts_after_spaces(const char* at) const {
+    const char* start = at;
+    for (int same = 8; same == 8; start -= same)
+      same = std::countl_zero(load<uint64_t>(start - 8) ^ 0x2020202020202020) / 8;
+    size_t count = at - start;
+    // A "▁" on either side would lengthen the run.
+    if (start[-1] == kMetaspace.back() || Text(at, 3) == kMetaspace || is_continuation(*at)) return false;
+    return count <= kLongestSpaceRun && cut_after_spaces_[count];
+  }
+
 #if defined(__x86_64__)
-  // Looks up 64 ASCII pairs at once: the left byte picks from each of 16 rows, and the right byte picks a row and a bit.
-  [[gnu::target("avx512f,avx512bw,avx512vbmi,avx512vbmi2,bmi,bmi2,popcnt")]]
+  // Looks up 64 ASCII pairs at once: the left byte picks from each of 16 rows, and the right byte picks a row
+  // and a bit.
+  [[gnu::target("avx512f,avx512bw,avx512vbmi,avx512vbmi2,bmi,bmi2,lzcnt,popcnt")]]
   size_t scan_avx512(const char* text, size_t size, uint16_t* offsets) const {
-    alignas(64) static constexpr uint16_t kLanes[32] = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
-                                                        16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
+    alignas(64) static constexpr uint16_t kLanes[32] = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10,
+                                                        11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21,
+                                                        22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
     uint16_t* out = offsets;
     for (size_t base = 1; base < size; base += 64) {
       __m512i left = _mm512_loadu_si512(text + base - 1), right = _mm512_loadu_si512(text + base);
@@ -114,6 +149,12 @@ class Cuts {
       uint64_t cuts = _mm512_test_epi8_mask(bits, bit) & ~non_ascii;
       for (uint64_t ask = non_ascii & ~continuations; ask; ask &= ask - 1)
         cuts |= uint64_t(cuts_chars_at(text + base + std::countr_zero(ask))) << std::countr_zero(ask);
+      __m512i space = _mm512_set1_epi8(' '), before = _mm512_loadu_si512(text + base - 2);
+      uint64_t run_ends = _mm512_cmpeq_epi8_mask(before, space) & _mm512_cmpeq_epi8_mask(left, space) &
+                          _mm512_cmpneq_epi8_mask(right, space);
+      for (; run_ends; run_ends &= run_ends - 1)
+        cuts |= uint64_t(cuts_after_spaces(text + base + std::countr_zero(run_ends)))
+                << std::countr_zero(run_ends);
       cuts = _bzhi_u64(cuts, std::min<size_t>(size - base, 64));
 
       for (int half = 0; half < 64; half += 32) {
@@ -129,6 +170,7 @@ class Cuts {
   Table<uint8_t> joined_;    // A bit for each pair of slots.
   Table<uint8_t> by_bytes_;  // For each pair of bytes: 0 joined, 1 cut, or kAskChars.
   uint8_t ascii_cuts_[16][128] = {};
+  std::bitset<kLongestSpaceRun + 1> cut_after_spaces_;
   bool vectorised_ = false;
 };
 

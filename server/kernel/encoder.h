@@ -1,9 +1,10 @@
-// The hot path: cut text into pieces, and copy each piece's ids from a cache.
+// The hot path: cut a block of text into pieces, copy the ids of those that are cached, work out the rest.
 //
 // Only valid text enters a cache, and a hit compares every byte. So a hit needs no UTF-8 check, and a
 // collision costs time but never changes an id. An Encoder serves one thread at a time.
 #pragma once
 
+#include "line_cache.h"
 #include "pipeline.h"
 
 namespace tokend {
@@ -16,139 +17,183 @@ class Encoder {
         lines_(std::bit_floor(std::max<size_t>(tuning.cache_bytes / 2 / sizeof(Line), 1))),
         // Comes to the other half: 16 bytes of slots and 12 of headers for each piece, and 36 of content.
         backing_(lines_.size() - 1, lines_.size() * 36),
-        scratch_(tuning) {}
+        batch_(pipeline.bpe(), tuning) {}
 
   // `text` lies between two cuts. Returns the offset of its first invalid character, or kNowhere.
   size_t encode(Text text, bool starts_text, bool split_special, Buffer<Id>& out) {
     split_special_ = split_special;
     for (size_t done = 0; done < text.size();) {
       Text rest = text.substr(done);
-      size_t count = cut_block(rest), invalid;
-      bool is_apart = starts_text && done == 0 && pipeline_.treats_start_apart();
-      if (count == 0) {
-        Text piece = rest.substr(0, pipeline_.cuts().next(rest, kBlock));
-        invalid = first_invalid(piece);
-        if (invalid != kNowhere) return done + invalid;
-        // Scratch space grows with the piece, so this one gets its own.
-        Pipeline::Scratch scratch(tuning_);
-        pipeline_.encode(piece, is_apart, split_special, scratch, out);
-        done += piece.size();
-        continue;
-      }
-      if (is_apart) {
-        invalid = first_invalid(piece_at(0));
-        if (invalid != kNowhere) return invalid;
-        pipeline_.encode(piece_at(0), true, split_special, scratch_, out);
-      }
-      invalid = encode_pieces(is_apart, count, out);
+      first_is_apart_ = starts_text && done == 0 && pipeline_.treats_start_apart();
+      size_t pieces = cut_block(rest);
+      size_t size = pieces ? edges_[pieces] : pipeline_.cuts().next(rest, kBlock);
+      size_t invalid = pieces ? encode_block(pieces, out) : encode_huge_piece(rest.substr(0, size), out);
       if (invalid != kNowhere) return done + invalid;
-      done += edges_[count];
+      done += size;
     }
     return kNowhere;
   }
 
  private:
-  static constexpr size_t kBlock = 2048, kKeyBytes = 32, kLineIds = 7, kLongestCached = 512;
+  // A block has to hold enough misses for their waits to overlap.
+  static constexpr size_t kBlock = 8 << 10, kLongestCached = 512, kPrefetchAhead = 64;
 
-  // A piece and its ids in one cache line.
-  struct alignas(64) Line {
-    char key[kKeyBytes];
-    Id ids[kLineIds];
-    uint16_t size, count;
+  struct Gap {
+    uint16_t piece, hits_before;
+  };
+  static_assert(kBlock * Line::kIds <= UINT16_MAX);
+
+  // What is known of the piece in a gap.
+  struct Miss {
+    uint64_t hash;
+    enum : uint8_t { kRepeat, kBacked, kNew, kUncacheable } kind;
+    size_t source;  // For a repeat the earlier miss, and otherwise the piece's number in the batch.
+    std::span<const Id> ids;
   };
 
-  using Lanes [[gnu::vector_size(16)]] = uint64_t;
-
-  // Loading from `kRamp + kKeyBytes - n` gives a mask for the first n bytes.
-  static constexpr auto kRamp = [] {
-    std::array<uint8_t, 2 * kKeyBytes> ramp{};
-    for (size_t i = 0; i < kKeyBytes; ++i) ramp[i] = 0xFF;
-    return ramp;
-  }();
-
-  const char* block() const { return padded_ + Cuts::kMargin; }
-  Text piece_at(size_t i) const { return {block() + edges_[i], size_t(edges_[i + 1] - edges_[i])}; }
+  Text piece_at(size_t i) const {
+    return {padded_ + Cuts::kMargin + edges_[i], size_t(edges_[i + 1] - edges_[i])};
+  }
 
   // Copies the next block to where wide loads are safe, and returns how many pieces end inside it.
   size_t cut_block(Text rest) {
+    char* block = padded_ + Cuts::kMargin;
     // The character that straddles the block's end decides the last cut.
-    std::memcpy(padded_ + Cuts::kMargin, rest.data(), std::min(rest.size(), kBlock + 4));
-    size_t count = pipeline_.cuts().scan(block(), std::min(rest.size(), kBlock), edges_ + 1);
-    if (rest.size() <= kBlock) edges_[++count] = rest.size();
-    return count;
+    std::memcpy(block, rest.data(), std::min(rest.size(), kBlock + 4));
+    size_t pieces = pipeline_.cuts().scan(block, std::min(rest.size(), kBlock), edges_ + 1);
+    if (rest.size() <= kBlock) edges_[++pieces] = rest.size();
+    return pieces;
   }
 
-  // Hashes the size and the first and last eight bytes, with no branch on the size.
-  static uint32_t quick_hash(const char* piece, size_t size) {
-    size_t near = std::min<size_t>(size, 8);
-    uint64_t head = load<uint64_t>(piece) & load<uint64_t>(&kRamp[kKeyBytes - near]);
-    uint64_t tail = load<uint64_t>(piece + size - 8) & ~load<uint64_t>(&kRamp[kKeyBytes - 8 + near]);
-    uint64_t mixed = (head + size) * 0x9E3779B97F4A7C15 + tail;
-    return (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 >> 40;
-  }
+  size_t encode_block(size_t pieces, Buffer<Id>& out) {
+    auto [hits, gaps] = copy_hits(pieces);
+    look_up_misses(gaps);
+    size_t invalid = encode_new_pieces();
+    if (invalid != kNowhere) return invalid;
 
-  static bool holds(const Line& line, const char* piece, size_t size) {
-    if (line.size != size) return false;
-    const uint8_t* mask = &kRamp[kKeyBytes - size];
-    Lanes differs = ((load<Lanes>(piece) ^ load<Lanes>(line.key)) & load<Lanes>(mask)) |
-                    ((load<Lanes>(piece + 16) ^ load<Lanes>(line.key + 16)) & load<Lanes>(mask + 16));
-    return !(differs[0] | differs[1]);
-  }
-
-  size_t encode_pieces(size_t first, size_t count, Buffer<Id>& out) {
-    // Every line is asked for before the first is needed, so that the waits for memory overlap.
-    Line* lines = lines_.data();
-    const size_t last_line = lines_.size() - 1;
-    for (size_t i = first; i < count; ++i) {
-      Text piece = piece_at(i);
-      __builtin_prefetch(homes_[i] = &lines[quick_hash(piece.data(), piece.size()) & last_line]);
+    size_t copied = 0;
+    for (size_t i = 0; i < gaps; ++i) {
+      out.append({hits_ + copied, hits_ + gaps_[i].hits_before});
+      out.append(misses_[i].ids);
+      copied = gaps_[i].hits_before;
     }
-    for (size_t i = first; i < count; ++i) {
-      Id* end = out.room((count - i) * kLineIds + 1);
-      for (; i < count; ++i) {
-        Text piece = piece_at(i);
-        const Line& line = *homes_[i];
-        if (!holds(line, piece.data(), piece.size())) [[unlikely]] break;
-        std::memcpy(end, reinterpret_cast<const char*>(&line) + kKeyBytes, sizeof(Line) - kKeyBytes);
-        end += line.count;
-      }
-      out.end_at(end);
-      if (i == count) break;
-      size_t invalid = encode_missed(piece_at(i), *homes_[i], out);
-      if (invalid != kNowhere) return edges_[i] + invalid;
-    }
+    out.append({hits_ + copied, hits_ + hits});
+    remember_misses();
     return kNowhere;
   }
 
-  [[gnu::noinline]] size_t encode_missed(Text piece, Line& line, Buffer<Id>& out) {
-    size_t start = out.size();
-    uint64_t hash = PieceTable::hash(piece);
-    if (auto known = backing_.find(piece, hash); !known.empty()) {
-      out.append(known);
-    } else {
-      if (size_t invalid = first_invalid(piece); invalid != kNowhere) return invalid;
-      bool depends_on_request = pipeline_.encode(piece, false, split_special_, scratch_, out);
-      if (depends_on_request || piece.size() > kLongestCached) return kNowhere;
-      if (!backing_.insert(piece, hash, out.from(start))) backing_.clear();
+  // Fills `hits_` and `gaps_`, and returns their sizes. Inlined, it would run out of registers.
+  [[gnu::noinline]] std::pair<size_t, size_t> copy_hits(size_t pieces) {
+    const char* block = padded_ + Cuts::kMargin;
+    Line* lines = lines_.data();
+    const size_t last_line = lines_.size() - 1;
+    auto ask_for_line = [&](size_t i) {
+      prefetch(homes_[i] = &lines[Line::hash(block + edges_[i], block + edges_[i + 1]) & last_line]);
+    };
+    Id* hit = hits_;
+    Gap* gap = gaps_;
+    auto copy_line = [&](size_t i) {
+      if (homes_[i]->holds(block + edges_[i], size_t(edges_[i + 1]) - edges_[i])) [[likely]] {
+        hit += homes_[i]->copy_ids(hit);
+      } else {
+        *gap++ = {uint16_t(i), uint16_t(hit - hits_)};
+      }
+    };
+
+    size_t i = first_is_apart_;
+    if (first_is_apart_) *gap++ = {0, 0};
+    for (size_t early = i; early < std::min(pieces, i + kPrefetchAhead); ++early) ask_for_line(early);
+    for (; i + kPrefetchAhead < pieces; ++i) ask_for_line(i + kPrefetchAhead), copy_line(i);
+    for (; i < pieces; ++i) copy_line(i);
+    return {hit - hits_, gap - gaps_};
+  }
+
+  void look_up_misses(size_t gaps) {
+    misses_.clear();
+    for (size_t i = 0; i < gaps; ++i) {
+      Text piece = piece_at(gaps_[i].piece);
+      uint64_t hash = PieceTable::hash(piece);
+      backing_.prefetch_slot(hash);
+      // A new word tends to come several times in a row. Entries left by other blocks fail the comparison.
+      uint16_t& earlier = recent_misses_[hash % std::size(recent_misses_)];
+      if (earlier >= first_is_apart_ && earlier < i && misses_[earlier].kind != Miss::kRepeat &&
+          misses_[earlier].hash == hash && piece_at(gaps_[earlier].piece) == piece) {
+        misses_.push_back({hash, Miss::kRepeat, earlier, {}});
+      } else {
+        misses_.push_back({hash, Miss::kNew, 0, {}}), earlier = i;
+      }
     }
-    if (auto ids = out.from(start); piece.size() <= kKeyBytes && ids.size() <= kLineIds) {
-      std::memcpy(line.key, piece.data(), kKeyBytes);
-      std::copy(ids.begin(), ids.end(), line.ids);
-      line.size = piece.size(), line.count = ids.size();
+    for (const Miss& miss : misses_) backing_.prefetch_record(miss.hash);
+    for (size_t i = first_is_apart_; i < gaps; ++i) {
+      Miss& miss = misses_[i];
+      if (miss.kind == Miss::kRepeat) continue;
+      miss.ids = backing_.find(piece_at(gaps_[i].piece), miss.hash);
+      if (!miss.ids.empty()) miss.kind = Miss::kBacked;
     }
+  }
+
+  // Gives every miss its ids. Returns the offset of the block's first invalid character, or kNowhere.
+  size_t encode_new_pieces() {
+    batch_.clear();
+    size_t batched = 0;
+    for (size_t i = 0; i < misses_.size(); ++i) {
+      Miss& miss = misses_[i];
+      if (miss.kind != Miss::kNew) continue;
+      Text piece = piece_at(gaps_[i].piece);
+      if (size_t invalid = first_invalid(piece); invalid != kNowhere) {
+        batch_.finish();
+        return edges_[gaps_[i].piece] + invalid;
+      }
+      bool is_apart = first_is_apart_ && i == 0;
+      bool depends_on_request = pipeline_.add(piece, is_apart, split_special_, batch_);
+      if (is_apart || depends_on_request || piece.size() > kLongestCached) miss.kind = Miss::kUncacheable;
+      miss.source = batched++;
+    }
+    batch_.finish();
+    for (Miss& miss : misses_)
+      if (miss.kind != Miss::kBacked)
+        miss.ids = miss.kind == Miss::kRepeat ? misses_[miss.source].ids : batch_.ids_of_piece(miss.source);
+    return kNowhere;
+  }
+
+  void remember_misses() {
+    bool is_full = false;
+    for (size_t i = 0; i < misses_.size(); ++i) {
+      const Miss& miss = misses_[i];
+      if (miss.kind == Miss::kRepeat || miss.kind == Miss::kUncacheable) continue;
+      Text piece = piece_at(gaps_[i].piece);
+      homes_[gaps_[i].piece]->store_if_fits(piece, miss.ids);
+      if (miss.kind == Miss::kNew) is_full |= !backing_.insert(piece, miss.hash, miss.ids);
+    }
+    if (is_full) backing_.clear();
+  }
+
+  size_t encode_huge_piece(Text piece, Buffer<Id>& out) {
+    if (size_t invalid = first_invalid(piece); invalid != kNowhere) return invalid;
+    // A batch grows with its input, so this piece gets one that is not kept.
+    WordBatch batch(pipeline_.bpe(), tuning_);
+    pipeline_.add(piece, first_is_apart_, split_special_, batch);
+    batch.finish();
+    out.append(batch.ids_of_piece(0));
     return kNowhere;
   }
 
   const Pipeline& pipeline_;
   Tuning tuning_;
-  Table<Line> lines_;   // Direct-mapped: the newest piece wins its line.
+  Table<Line> lines_;
   PieceTable backing_;  // Also has the pieces that lost their line or do not fit one. Emptied when full.
-  Pipeline::Scratch scratch_;
-  bool split_special_ = false;
+  WordBatch batch_;
 
+  bool split_special_ = false;
+  bool first_is_apart_ =
+      false;  // The block's first piece may get a "▁" that the same text elsewhere does not.
   char padded_[kBlock + 2 * Cuts::kMargin] = {};
-  uint16_t edges_[kBlock + Cuts::kMargin] = {};  // Piece i of the block runs from edges_[i] to edges_[i + 1].
-  Line* homes_[kBlock];
+  uint16_t edges_[kBlock + Cuts::kMargin] = {};  // Piece i runs from edges_[i] to edges_[i + 1].
+  Line* homes_[kBlock];                          // Each piece's line.
+  Id hits_[kBlock * Line::kIds + 1];             // The ids of the pieces that were in their lines.
+  Gap gaps_[kBlock];                             // Where the others belong.
+  std::vector<Miss> misses_;                     // One for each gap.
+  uint16_t recent_misses_[1024] = {};
 };
 
 }  // namespace tokend

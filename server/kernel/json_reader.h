@@ -1,4 +1,5 @@
-// Just enough JSON for `vocab` and `merges`. As Python objects they would cost more than the rest of the load.
+// Just enough JSON for `vocab` and `merges`. As Python objects they would cost more than the rest of the
+// load.
 #pragma once
 
 #include <charconv>

@@ -66,7 +66,12 @@ class Kernel {
     }
     ~Lease() {
       std::lock_guard lock(kernel_.mutex_);
-      if (is_kept_) kernel_.idle_.push_back(std::move(encoder_));
+      if (!is_kept_) return;
+      // An encoder that ran out of memory stopped halfway through a block.
+      if (std::uncaught_exceptions())
+        --kernel_.kept_;
+      else
+        kernel_.idle_.push_back(std::move(encoder_));
     }
     Encoder* operator->() { return encoder_.get(); }
 
@@ -95,14 +100,16 @@ class Kernel {
   // Threads take small shares as they go, so that one with a cold cache or a busy core holds nobody up.
   size_t encode_spread(Text text, bool split_special, size_t threads, Buffer<Id>& out) {
     std::vector<size_t> edges = {0};
-    while (edges.back() < text.size()) edges.push_back(pipeline_.cuts().next(text, edges.back() + tuning_.share_bytes));
+    while (edges.back() < text.size())
+      edges.push_back(pipeline_.cuts().next(text, edges.back() + tuning_.share_bytes));
     const size_t shares = edges.size() - 1;
     std::vector<Buffer<Id>> ids(shares);
     std::vector<size_t> invalid(shares);
     std::atomic<size_t> taken = 0;
     auto work = [&](Lease encoder) {
       for (size_t i; (i = taken++) < shares;)
-        invalid[i] = encoder->encode(text.substr(edges[i], edges[i + 1] - edges[i]), i == 0, split_special, ids[i]);
+        invalid[i] =
+            encoder->encode(text.substr(edges[i], edges[i + 1] - edges[i]), i == 0, split_special, ids[i]);
     };
 
     std::vector<std::future<void>> others;

@@ -24,6 +24,12 @@ T load(const void* from) {
   return value;
 }
 
+inline void prefetch(const void* address) {
+  __builtin_prefetch(address);
+  // Without a visible effect, GCC deletes calls to any function that only prefetches.
+  asm volatile("");
+}
+
 // A zeroed array of fixed size. A large one asks for huge pages, since lookups land all over it.
 template <class T>
 class Table {

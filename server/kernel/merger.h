@@ -4,6 +4,8 @@
 // says both what a pair becomes and how soon.
 #pragma once
 
+#include <numeric>
+
 #include "vocabulary.h"
 
 namespace tokend {
@@ -11,8 +13,21 @@ namespace tokend {
 using Symbol = uint32_t;
 inline constexpr Symbol kNoSymbol = kNoId;
 
+// Takes values, not references as std::min does, which is what keeps compilers from branching.
+inline uint64_t lower(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
 class PairTable {
+  struct Bucket {
+    uint64_t entries[4];
+  };
+
  public:
+  // A lookup whose memory is on its way.
+  struct Query {
+    uint64_t key;
+    const Bucket* bucket;
+  };
+
   PairTable() = default;
   explicit PairTable(size_t pairs) : buckets_(pairs * 4 / 5 + 1) {}
 
@@ -23,105 +38,190 @@ class PairTable {
         if (!entry) return void(entry = key | merged);
   }
 
-  // The answer is as good as random, so it is worked out without branching on it.
-  Symbol find(Symbol left, Symbol right) const {
+  Query ask(Symbol left, Symbol right) const {
     uint64_t key = key_of(left, right);
-    for (size_t at = home(key);; at = after(at)) {
-      auto& [a, b, c, d] = buckets_[at].entries;
-      uint64_t merged = std::min<uint64_t>(std::min(std::min(a ^ key, b ^ key), std::min(c ^ key, d ^ key)), kNoSymbol);
-      if (!d || merged != kNoSymbol) [[likely]] return merged;
+    const Bucket* bucket = &buckets_[home(key)];
+    prefetch(bucket);
+    return {key, bucket};
+  }
+
+  // The answer is as good as random, so it is worked out without branching on it.
+  uint64_t answer(Query query) const {
+    for (auto [key, bucket] = query;; bucket = &buckets_[after(bucket - buckets_.data())]) {
+      auto& [a, b, c, d] = bucket->entries;
+      uint64_t merged = lower(lower(lower(a ^ key, b ^ key), lower(c ^ key, d ^ key)), kNoSymbol);
+      if (!(d & -uint64_t(merged == kNoSymbol))) [[likely]]
+        return merged;
     }
   }
 
  private:
-  struct Bucket {
-    uint64_t entries[4];
-  };
-
   static uint64_t key_of(uint64_t left, uint64_t right) {
     return 1ull << 63 | left << 2 * kSymbolBits | right << kSymbolBits;
   }
-  size_t home(uint64_t key) const { return ((key >> kSymbolBits) * 0x9E3779B97F4A7C15 >> 32) * buckets_.size() >> 32; }
+  size_t home(uint64_t key) const {
+    return ((key >> kSymbolBits) * 0x9E3779B97F4A7C15 >> 32) * buckets_.size() >> 32;
+  }
   size_t after(size_t at) const { return at + 1 == buckets_.size() ? 0 : at + 1; }
 
   Table<Bucket> buckets_;
 };
 
-// Holds scratch space, so each thread needs its own.
-class Merger {
+struct Token {
+  Symbol symbol;
+  uint32_t length;  // In input symbols.
+};
+
+// Merges one run of symbols, a step at a time. Each step ends by asking for the memory that the next one
+// reads, so a caller that steps several in turn seldom waits.
+class Merging {
  public:
-  struct Token {
-    Symbol symbol;
-    uint32_t length;  // In input symbols.
-  };
+  // `symbols` must not be empty.
+  void start(const PairTable& pairs, std::span<const Symbol> symbols) {
+    const uint32_t size = size_ = symbols.size();
+    if (nodes_.size() <= size) nodes_.resize(size + 1), bids_.resize(2 * size + 2 * kFanOut);
+    Node* nodes = nodes_.data();
+    // The node past the end is also the one before the start. It merges with nothing.
+    nodes[size].symbol = kNoSymbol;
+    for (uint32_t at = 0; at + 1 < size; ++at)
+      nodes[at] = {pairs.ask(symbols[at], symbols[at + 1]), symbols[at], at - 1, at + 1};
+    nodes[size - 1] = {{}, symbols.back(), size - 2, size};
+    nodes[0].previous = size;
+    at_ = kNotBegun;
+  }
 
-  explicit Merger(size_t window) : window_(std::max<size_t>(window, 1)) {}
+  // Returns false once nothing is left to merge.
+  [[gnu::always_inline]] bool step(const PairTable& pairs) {
+    uint64_t best = at_ == kNotBegun ? rank_all_pairs(pairs) : rank_new_pairs(pairs);
+    Symbol merged = best >> 32;
+    if (merged >= kNoSymbol) return false;
+    Node* nodes = nodes_.data();
+    uint32_t at = uint32_t(best), gone = nodes[at].next, next = nodes[gone].next;
+    nodes[at].symbol = merged, nodes[at].next = next, nodes[next].previous = at;
+    with_previous_ = pairs.ask(nodes[nodes[at].previous].symbol, merged);
+    with_next_ = pairs.ask(merged, nodes[next].symbol);
+    at_ = at, gone_ = gone;
+    return true;
+  }
 
-  // Long input goes a window at a time, which keeps the time linear and the scratch space in cache.
-  // That is exact, because a sequence of tokens is the right one if and only if every two neighbours,
-  // merged alone, come out as those two. So each window starts a token early. If that token comes out
-  // unchanged, the seam holds; if not, the window starts earlier still.
-  std::span<const Token> merge(const PairTable& pairs, std::span<const Symbol> symbols) {
-    tokens_.clear();
-    for (size_t done = 0; done < symbols.size();) {
-      size_t start = done, end;
-      for (size_t redo = 1;; redo *= 2) {
-        Symbol first = kNoSymbol;
-        for (size_t i = 0; i < redo && !tokens_.empty(); ++i) {
-          first = tokens_.back().symbol, start -= tokens_.back().length;
-          tokens_.pop_back();
-        }
-        // Going at least as far forward as back pays for going back.
-        end = std::min(symbols.size(), done + std::max(window_, done - start));
-        merge_window(pairs, symbols.subspan(start, end - start));
-        if (start == 0 || nodes_[0].symbol == first) break;
-      }
-      for (uint32_t at = 0; at < end - start; at = nodes_[at].next)
-        tokens_.push_back({nodes_[at].symbol, nodes_[at].next - at});
-      done = end;
-    }
-    return tokens_;
+  Symbol first() const { return nodes_[0].symbol; }
+  void each_token(auto visit) const {
+    for (uint32_t at = 0; at < size_; at = nodes_[at].next)
+      visit(Token{nodes_[at].symbol, nodes_[at].next - at});
   }
 
  private:
+  static constexpr uint32_t kNotBegun = ~0u;
+  static constexpr size_t kFanOut = 8;
+  static constexpr uint64_t kNoBid = ~0ull;
+
   struct Node {
+    PairTable::Query first_pair;
     Symbol symbol;
     uint32_t previous, next;
   };
 
-  static uint64_t bid(Symbol merged, uint32_t at) { return uint64_t(merged) << 32 | at; }
+  static uint64_t bid(uint64_t merged, uint32_t at) { return merged << 32 | at; }
+  static size_t groups_for(size_t count) { return (count + kFanOut - 1) / kFanOut; }
+  static uint64_t best_of_group(const uint64_t* b) {
+    return lower(lower(lower(b[0], b[1]), lower(b[2], b[3])), lower(lower(b[4], b[5]), lower(b[6], b[7])));
+  }
 
-  // A tournament picks the next merge. Unlike a heap, it has no branch that depends on the ranks.
-  void merge_window(const PairTable& pairs, std::span<const Symbol> symbols) {
-    const uint32_t size = symbols.size(), leaves = std::bit_ceil(size);
-    if (nodes_.size() <= leaves) nodes_.resize(leaves + 1), tree_.resize(2 * leaves);
-    Node* nodes = nodes_.data();
-    uint64_t* tree = tree_.data();
-    auto enter = [&](uint32_t at, Symbol merged) {
-      uint64_t best = tree[leaves + at] = bid(merged, at);
-      for (size_t node = leaves + at; node > 1; node /= 2) tree[node / 2] = best = std::min(best, tree[node ^ 1]);
-    };
-
-    for (uint32_t at = 0; at < size; ++at) nodes[at] = {symbols[at], at - 1, at + 1};
-    nodes[size].symbol = kNoSymbol;
-    for (uint32_t at = 0; at + 1 < size; ++at) tree[leaves + at] = bid(pairs.find(symbols[at], symbols[at + 1]), at);
-    std::fill(tree + leaves + size - 1, tree + 2 * leaves, bid(kNoSymbol, 0));
-    for (size_t node = leaves - 1; node; --node) tree[node] = std::min(tree[2 * node], tree[2 * node + 1]);
-
-    for (Symbol merged; (merged = tree[1] >> 32) != kNoSymbol;) {
-      uint32_t at = uint32_t(tree[1]), gone = nodes[at].next, next = nodes[gone].next;
-      uint32_t previous = at ? nodes[at].previous : 0;
-      Symbol with_previous = pairs.find(at ? nodes[previous].symbol : kNoSymbol, merged);
-      Symbol with_next = pairs.find(merged, nodes[next].symbol);
-      nodes[at].symbol = merged, nodes[at].next = next, nodes[next].previous = at;
-      enter(gone, kNoSymbol), enter(previous, with_previous), enter(at, with_next);
+  uint64_t rank_all_pairs(const PairTable& pairs) {
+    uint64_t* level = bids_.data();
+    const size_t size = size_;
+    for (size_t at = 0; at + 1 < size; ++at) level[at] = bid(pairs.answer(nodes_[at].first_pair), at);
+    level[size - 1] = kNoBid;
+    for (size_t count = size;; count = groups_for(count), level += count * kFanOut) {
+      std::fill_n(level + count, kFanOut, kNoBid);
+      if (count <= kFanOut) return best_after_changes(0, size - 1);
     }
   }
 
-  size_t window_;
-  std::vector<Token> tokens_;
+  uint64_t rank_new_pairs(const PairTable& pairs) {
+    uint32_t at = at_, gone = gone_, previous = nodes_[at].previous & -(at != 0);
+    uint64_t* bids = bids_.data();
+    bids[previous] = bid(pairs.answer(with_previous_), previous);
+    bids[at] = bid(pairs.answer(with_next_), at);
+    bids[gone] = kNoBid;
+    return best_after_changes(previous, gone);
+  }
+
+  uint64_t best_after_changes(size_t first, size_t last) {
+    uint64_t* level = bids_.data();
+    for (size_t count = size_; count > kFanOut;) {
+      count = groups_for(count), first /= kFanOut, last /= kFanOut;
+      uint64_t* above = level + count * kFanOut;
+      for (size_t group = first; group <= last; ++group)
+        above[group] = best_of_group(level + group * kFanOut);
+      level = above;
+    }
+    return best_of_group(level);
+  }
+
+  uint32_t size_ = 0, at_ = kNotBegun, gone_ = 0;
+  PairTable::Query with_previous_{}, with_next_{};
   std::vector<Node> nodes_;
-  std::vector<uint64_t> tree_;
+  // A tournament picks the next merge: a bid for each pair, then the best of every eight, and so on up.
+  // Unlike a heap, it has no branch that depends on the ranks.
+  std::vector<uint64_t> bids_;
 };
+
+// Steps many short runs in turn, so that their waits for memory overlap.
+class MergingPool {
+ public:
+  bool full() const { return count_ == kSize; }
+
+  void add(const PairTable& pairs, std::span<const Symbol> symbols, uint32_t label) {
+    mergings_[count_].start(pairs, symbols);
+    labels_[count_++] = label;
+  }
+
+  // Merges all to the end, calls `visit(label, merging)` for each, and empties the pool.
+  void finish(const PairTable& pairs, auto visit) {
+    size_t count = std::exchange(count_, 0);
+    uint8_t busy[kSize];
+    std::iota(busy, busy + count, 0);
+    for (size_t left = count; left;)
+      for (size_t i = 0, round = std::exchange(left, 0); i < round; ++i)
+        busy[left] = busy[i], left += mergings_[busy[i]].step(pairs);
+    for (size_t i = 0; i < count; ++i) visit(labels_[i], mergings_[i]);
+  }
+
+ private:
+  static constexpr size_t kSize = 48;
+
+  Merging mergings_[kSize];
+  uint32_t labels_[kSize];
+  size_t count_ = 0;
+};
+
+// Merges input of any length a window at a time, which keeps the time linear and the scratch space in cache.
+//
+// That is exact, because a sequence of tokens is the right one if and only if every two neighbours,
+// merged alone, come out as those two. So each window starts a little early. If its first token comes out
+// unchanged, the seam holds; if not, the window starts earlier still.
+inline void merge_in_windows(const PairTable& pairs, std::span<const Symbol> symbols, size_t window,
+                             Merging& merging, std::vector<Token>& tokens) {
+  tokens.clear();
+  for (size_t done = 0; done < symbols.size();) {
+    size_t start = done, end;
+    for (size_t redo = 2;; redo *= 2) {
+      Symbol first = kNoSymbol;
+      for (size_t i = 0; i < redo && !tokens.empty(); ++i) {
+        first = tokens.back().symbol, start -= tokens.back().length;
+        tokens.pop_back();
+      }
+      // Going further forward than back pays for going back.
+      end = std::min(symbols.size(), done + std::max(window, 4 * (done - start)));
+      merging.start(pairs, symbols.subspan(start, end - start));
+      while (merging.step(pairs)) {
+      }
+      if (start == 0 || merging.first() == first) break;
+    }
+    merging.each_token([&](Token token) { tokens.push_back(token); });
+    done = end;
+  }
+}
 
 }  // namespace tokend

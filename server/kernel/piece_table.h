@@ -11,7 +11,7 @@ class PieceTable {
   PieceTable() = default;
   // Room for `pieces` entries whose text and ids come to `bytes`.
   PieceTable(size_t pieces, size_t bytes)
-      : slots_(std::bit_ceil(2 * pieces + 1)), records_(1 + 3 * pieces + bytes / sizeof(Id)) {}
+      : slots_(std::bit_ceil(2 * pieces + 1)), records_(8 + 3 * pieces + bytes / sizeof(Id)) {}
 
   static uint64_t hash(Text text) {
     const char* at = text.data();
@@ -28,7 +28,15 @@ class PieceTable {
     return mix(mix(state) ^ last);
   }
 
-  void prefetch(uint64_t hash) const { __builtin_prefetch(&slots_[index(hash, 0)]); }
+  // A lookup waits for memory twice. Calling each of these on a whole batch first overlaps the waits.
+  void prefetch_slot(uint64_t hash) const { prefetch(&slots_[index(hash, 0)]); }
+  void prefetch_record(uint64_t hash) const {
+    Slot first = slots_[index(hash, 0)], second = slots_[index(hash, 1)];
+    uint32_t tag = hash >> 32;
+    const uint32_t* record = &records_[(first.record & -(first.tag == tag)) |
+                                       (second.record & -(second.tag == tag && first.tag != tag))];
+    prefetch(record), tokend::prefetch(record + 5);
+  }
 
   // Empty if the text is absent.
   std::span<const Id> find(Text text) const { return find(text, hash(text)); }
@@ -54,7 +62,8 @@ class PieceTable {
       slot = {uint32_t(hash >> 32), uint32_t(used_)};
       uint32_t* record = &records_[used_];
       record[0] = text.size(), record[1] = ids.size();
-      std::copy(text.begin(), text.end(), reinterpret_cast<char*>(std::copy(ids.begin(), ids.end(), record + 2)));
+      std::copy(text.begin(), text.end(),
+                reinterpret_cast<char*>(std::copy(ids.begin(), ids.end(), record + 2)));
       used_ += words, ++count_;
       return true;
     }

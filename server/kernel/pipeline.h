@@ -1,20 +1,14 @@
 // The library's stages in the library's order: added tokens, normalizer, normalized added tokens,
-// Metaspace, BPE. It encodes any piece of valid text between two cuts, and remembers nothing.
+// Metaspace, BPE. It takes any piece of valid text between two cuts, and remembers nothing.
 #pragma once
 
 #include "added_tokens.h"
-#include "bpe.h"
+#include "word_batch.h"
 
 namespace tokend {
 
 class Pipeline {
  public:
-  struct Scratch {
-    explicit Scratch(const Tuning& tuning) : bpe(tuning) {}
-    Bpe::Scratch bpe;
-    std::string normalized, prefixed;
-  };
-
   Pipeline(const Recipe& recipe, const Vocabulary& vocabulary, const Tuning& tuning)
       : cuts_(tuning.vectorised),
         raw_tokens_(recipe, false, cuts_),
@@ -23,23 +17,30 @@ class Pipeline {
         prepend_(recipe.prepend),
         normalizer_replaces_(recipe.normalizer_replaces),
         split_at_spaces_(recipe.split_at_spaces) {
+    if (leaves_spaces_alone(recipe))
+      for (size_t count = 2; count <= Cuts::kLongestSpaceRun; ++count)
+        if (bpe_.spaces_stand_alone(count)) cuts_.allow_cut_after_spaces(count);
     cuts_.seal();
   }
 
   const Cuts& cuts() const { return cuts_; }
+  const Bpe& bpe() const { return bpe_; }
   bool treats_start_apart() const { return prepend_ != Prepend::kNever; }
 
-  // Returns whether the ids depend on `split_special`.
-  bool encode(Text piece, bool starts_text, bool split_special, Scratch& scratch, Buffer<Id>& out) const {
+  // Adds a piece's tokens and words to a batch. Returns whether they depend on `split_special`.
+  bool add(Text piece, bool starts_text, bool split_special, WordBatch& batch) const {
+    auto add_token = [&](Id id) { batch.add_token(id); };
     bool saw_normalized = false;
-    bool saw_raw = raw_tokens_.split(piece, split_special, out, [&](Text segment, size_t offset) {
+    std::string buffer;
+    bool saw_raw = raw_tokens_.split(piece, split_special, add_token, [&](Text segment, size_t offset) {
       Place place = offset ? kAfterToken : starts_text ? kTextStart : kInside;
-      segment = normalize(segment, place, scratch.normalized);
-      if (normalized_tokens_.empty()) return encode_words(segment, place, scratch, out);
-      saw_normalized |= normalized_tokens_.split(segment, split_special, out, [&](Text rest, size_t inner_offset) {
-        encode_words(rest, inner_offset ? kAfterToken : place, scratch, out);
-      });
+      segment = normalize(segment, place, buffer);
+      if (normalized_tokens_.empty()) return add_words(segment, place, batch);
+      saw_normalized |= normalized_tokens_.split(
+          segment, split_special, add_token,
+          [&](Text rest, size_t inner) { add_words(rest, inner ? kAfterToken : place, batch); });
     });
+    batch.end_piece();
     return saw_raw || saw_normalized;
   }
 
@@ -47,6 +48,16 @@ class Pipeline {
   enum Place { kTextStart, kAfterToken, kInside };
 
   static bool starts_with_space(Text text) { return text.starts_with(' ') || text.starts_with(kMetaspace); }
+
+  // Whether every run of spaces reaches the model as it stands in the text, and matters to no other stage.
+  static bool leaves_spaces_alone(const Recipe& recipe) {
+    auto involves_spaces = [](const AddedToken& token) {
+      return token.lstrip || token.rstrip || token.single_word || token.text.find(' ') != kNowhere ||
+             (token.normalized && token.text.find(kMetaspace) != kNowhere);
+    };
+    return recipe.prepend == Prepend::kNever && !recipe.split_at_spaces &&
+           std::none_of(recipe.added_tokens.begin(), recipe.added_tokens.end(), involves_spaces);
+  }
 
   Text normalize(Text segment, Place place, std::string& buffer) const {
     bool prepends = prepend_ == Prepend::kNormalizer && place != kInside;
@@ -58,17 +69,18 @@ class Pipeline {
     return prepends ? Text(buffer.assign(" ").append(segment)) : segment;
   }
 
-  void encode_words(Text text, Place place, Scratch& scratch, Buffer<Id>& out) const {
+  void add_words(Text text, Place place, WordBatch& batch) const {
     bool prepends = (prepend_ == Prepend::kFirstSegment && place == kTextStart) ||
                     (prepend_ == Prepend::kEverySegment && place != kInside);
-    if (prepends && !starts_with_space(text)) text = scratch.prefixed.assign(" ").append(text);
+    std::string buffer;
+    if (prepends && !starts_with_space(text)) text = buffer.assign(" ").append(text);
     size_t start = 0;
     for (size_t at = 1; split_at_spaces_ && at < text.size(); ++at) {
       if (!starts_with_space(text.substr(at))) continue;
-      bpe_.encode(text.substr(start, at - start), scratch.bpe, out);
+      batch.add_word(text.substr(start, at - start));
       start = at;
     }
-    bpe_.encode(text.substr(start), scratch.bpe, out);
+    batch.add_word(text.substr(start));
   }
 
   Cuts cuts_;

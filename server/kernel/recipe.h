@@ -53,9 +53,9 @@ struct Recipe {
 
 // These change speed and memory, never a result.
 struct Tuning {
-  size_t cache_bytes = 8 << 20;  // For each thread that encodes.
-  size_t merge_window = 64;      // Characters merged at a time.
-  size_t share_bytes = 64 << 10; // What a thread takes at a time from a text that is spread.
+  size_t cache_bytes = 8 << 20;   // For each thread that encodes.
+  size_t merge_window = 128;      // Characters merged at a time.
+  size_t share_bytes = 64 << 10;  // What a thread takes at a time from a text that is spread.
   bool vectorised = true;
 };
 

@@ -30,7 +30,8 @@ inline char32_t read_char(Text text, size_t& at) {
 
 // Returns the character that ends at `at`, and moves `at` to its start.
 inline char32_t read_char_before(Text text, size_t& at) {
-  while (is_continuation(text[--at])) {}
+  while (is_continuation(text[--at])) {
+  }
   size_t start = at;
   return read_char(text, start);
 }

@@ -49,6 +49,9 @@ def random_merges(rng, characters):
         merges = [(t[:i], t[i:]) for t in tokens for i in range(len(t)) if {t[:i], t[i:]} <= set(tokens)]
     if rng.random() < 0.5:
         rng.shuffle(merges)
+    if rng.random() < 0.4:  # As in Gemma, whose indentation can be cut off, or nearly so.
+        runs = [("▁" * rng.randint(1, 3), "▁" * rng.randint(1, 2)) for _ in range(rng.randrange(5))]
+        merges = [("▁", "▁"), *runs, *(m for m in merges if not m[1].endswith("▁") or rng.random() < 0.05)]
     return merges
 
 
@@ -84,8 +87,8 @@ def check_one(seed, spacing):
     rng = random.Random(f"{seed} {spacing}")
     alphabet = [" ", "▁", *rng.sample(CHARACTERS, rng.randint(1, 6))]
     spec, library = load(random_tokenizer(rng, alphabet, spacing))
-    parts = alphabet + [token.content for token in library.added_tokens]
-    texts = ["".join(rng.choices(parts, k=size)) for size in [*range(12)] * 3 + [40, 40, 200, 1500]]
+    parts = [*alphabet, "  "] + [token.content for token in library.added_tokens]
+    texts = ["".join(rng.choices(parts, k=size)) for size in [*range(12)] * 3 + [40, 40, 200, 5000]]
     texts += [rng.choice(parts) * 700 + rng.choice(parts)]
     ids = [*range(min(library.vocab_size, 8)), *(token.id for token in library.added_tokens)]
     sequences = [
@@ -101,5 +104,5 @@ def check_one(seed, spacing):
 
 @pytest.mark.parametrize("spacing", SPACINGS)
 def test_kernel_answers_as_the_library(spacing):
-    for seed in range(60):
+    for seed in range(160 if spacing == "replace" else 40):
         check_one(seed, spacing)

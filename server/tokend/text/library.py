@@ -1,5 +1,6 @@
 """The general engine: Hugging Face `tokenizers`, which is also the reference for every other."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,14 @@ from tokend.text.sources import CONFIG, TOKENIZER
 from tokend.text.spec import AddedToken, Spec
 
 _FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+# With several threads and 16 KB of text, the library accepts `single_word` matches that it otherwise
+# turns down. While an engine with such tokens lives, the library runs serially.
+_serial_engines: "weakref.WeakSet[LibraryEngine]" = weakref.WeakSet()
 
 
 def set_library_threads(threads: int) -> None:
     """Keep this at 1 until after a fork: a child of a process with a thread pool encodes serially."""
-    tokenizers.set_max_threads(threads)
+    tokenizers.set_max_threads(1 if _serial_engines else threads)
 
 
 class LibraryEngine:
@@ -28,6 +32,9 @@ class LibraryEngine:
             AddedToken(token_id, token.content, **{flag: getattr(token, flag) for flag in _FLAGS})
             for token_id, token in self._compiled.added_tokens.items()
         )
+        if any(token.single_word for token in self.added_tokens):
+            _serial_engines.add(self)
+            set_library_threads(1)
         self._known = _known_ids(self._compiled)
         self.vocab_size = len(self._known) - 1
 
@@ -106,6 +113,10 @@ def _tokens_only_in_config(spec: Spec) -> list[tokenizers.AddedToken]:
 
 def _known_ids(compiled: tokenizers.CompiledTokenizer) -> np.ndarray[Any, np.dtype[np.bool_]]:
     """Whether each id exists, since some vocabularies have gaps. One more False stands for all beyond."""
+    count = compiled.get_vocab_size()
+    # Most have none, which is three times quicker to confirm than listing the vocabulary.
+    if None not in map(compiled.id_to_token, range(count)):
+        return np.arange(count + 1) < count
     ids = np.fromiter(compiled.get_vocab().values(), np.int64)
     highest = int(ids.max(initial=-1))
     if highest >= 1 << 24:

@@ -40,7 +40,7 @@ class Spec:
             raise StartupError(f"{TOKENIZER} has no 'model' section; give the model's own {TOKENIZER}")
         model = parse_object(sections.pop("model"), f"the 'model' section of {TOKENIZER}", msgspec.Raw)
         vocab, merges = model.pop("vocab", msgspec.Raw(b"{}")), model.pop("merges", msgspec.Raw(b"[]"))
-        pipeline = _decode_values(sections) | {"model": _decode_values(model)}
+        pipeline: Json = _decode_values(sections) | {"model": _decode_values(model)}
         try:
             added = frozenset(token["content"] for token in pipeline.pop("added_tokens", None) or ())
         except (KeyError, TypeError):

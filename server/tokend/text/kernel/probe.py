@@ -39,7 +39,7 @@ def check_agreement(kernel: Engine, library: LibraryEngine) -> None:
     texts = [
         *_TEXTS,
         *("".join(library.token(i) or "" for i in group).replace("▁", " ") for group in groups),
-        *("{0}a {0} b{0}{0}\n {0}".format(token.content) for token in added),
+        *(token.content.join(["", "a ", " b", "", "\n ", ""]) for token in added),
     ]
     batch = [text.encode() for text in texts]
     sequences = [pack_ids(i for i in group if library.token(i) is not None) for group in groups]

@@ -1,0 +1,162 @@
+// The plainest tokenizer that follows a Recipe: strings throughout, and no cuts, caches or windows.
+#pragma once
+
+#include <algorithm>
+#include <cstdio>
+#include <map>
+
+#include "../added_tokens.h"
+
+namespace tokend {
+
+struct Reference {
+  Recipe recipe;
+  std::vector<std::string> tokens;  // The model's, by id.
+  std::vector<std::pair<std::string, std::string>> merges;
+
+  static std::string byte_token(uint8_t byte) {
+    char name[8];
+    std::snprintf(name, sizeof name, "<0x%02X>", byte);
+    return name;
+  }
+
+  // Goes by the table of well-formed sequences in the Unicode standard, as the kernel does not.
+  static size_t invalid_at(Text text) {
+    for (size_t at = 0; at < text.size();) {
+      uint8_t lead = text[at];
+      size_t rest = lead < 0x80 ? 0 : lead < 0xE0 ? 1 : lead < 0xF0 ? 2 : 3;
+      if ((lead >= 0x80 && lead < 0xC2) || lead > 0xF4 || at + rest >= text.size()) return at;
+      uint8_t low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
+      uint8_t high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
+      for (size_t i = 1; i <= rest; ++i, low = 0x80, high = 0xBF)
+        if (uint8_t(text[at + i]) < low || uint8_t(text[at + i]) > high) return at;
+      at += 1 + rest;
+    }
+    return kNowhere;
+  }
+
+  static std::string replaced(std::string text, Text from, Text to) {
+    for (size_t at; (at = text.find(from)) != kNowhere;) text.replace(at, from.size(), to);
+    return text;
+  }
+
+  Id id_of(Text token) const { return std::find(tokens.begin(), tokens.end(), token) - tokens.begin(); }
+
+  std::vector<Id> encode(const std::string& text, bool split_special) const {
+    std::vector<Id> ids = recipe.prefix_ids;
+    split(text, false, split_special, ids, [&](std::string segment, bool first) {
+      if (recipe.prepend == Prepend::kNormalizer) segment.insert(0, kMetaspace);
+      if (recipe.normalizer_replaces) segment = replaced(segment, " ", kMetaspace);
+      split(segment, true, split_special, ids, [&](std::string rest, bool also_first) {
+        rest = replaced(rest, " ", kMetaspace);
+        bool prepends = recipe.prepend == Prepend::kEverySegment ||
+                        (recipe.prepend == Prepend::kFirstSegment && first && also_first);
+        if (prepends && !rest.starts_with(kMetaspace)) rest.insert(0, kMetaspace);
+        for (size_t end; !rest.empty(); rest.erase(0, end)) {
+          end = recipe.split_at_spaces ? rest.find(kMetaspace, 1) : kNowhere;
+          merge(rest.substr(0, end), ids);
+        }
+      });
+    });
+    ids.insert(ids.end(), recipe.suffix_ids.begin(), recipe.suffix_ids.end());
+    return ids;
+  }
+
+  // Nothing if an id is unknown.
+  std::optional<std::string> decode(std::span<const Id> ids, bool skip_special) const {
+    std::string text, bytes;
+    auto flush = [&] {
+      if (invalid_at(bytes) == kNowhere)
+        text += bytes;
+      else
+        for (size_t i = 0; i < bytes.size(); ++i) text += "\uFFFD";
+      bytes.clear();
+    };
+    for (Id id : ids) {
+      const AddedToken* added = nullptr;
+      for (const AddedToken& token : recipe.added_tokens)
+        if (token.id == id) added = &token;
+      if (!added && id >= tokens.size()) return std::nullopt;
+      if (added && added->special && skip_special) continue;
+      const std::string& token = added ? added->text : tokens[id];
+      if (recipe.decode_bytes && token.starts_with("<0x")) {
+        bytes += char(std::stoi(token.substr(3, 2), nullptr, 16));
+      } else {
+        flush(), text += replaced(token, kMetaspace, " ");
+      }
+    }
+    flush();
+    return recipe.strip_spaces && text.starts_with(' ') ? text.substr(1) : text;
+  }
+
+ private:
+  void split(const std::string& text, bool normalized, bool split_special, std::vector<Id>& ids,
+             auto on_rest) const {
+    auto is_word = [&](char32_t code) {
+      return std::count(recipe.word_characters.begin(), recipe.word_characters.end(), code);
+    };
+    std::string pending;
+    size_t done = 0;
+    for (size_t at = 0; at < text.size();) {
+      Text before = Text(text).substr(0, at), after = Text(text).substr(at);
+      const AddedToken* match = nullptr;
+      for (const AddedToken& token : recipe.added_tokens)
+        if (token.normalized == normalized && after.starts_with(token.text) &&
+            (!match || token.text.size() > match->text.size()))
+          match = &token;
+      if (match) after.remove_prefix(match->text.size());
+      if (match && match->special && split_special) {
+        pending += match->text, at += match->text.size();
+      } else if (!match || (match->single_word && ((at && is_word(last_char(before))) ||
+                                                   (!after.empty() && is_word(first_char(after)))))) {
+        pending += text[at++];
+      } else {
+        while (match->lstrip && !pending.empty() && kWhitespace.find(last_char(pending)) != kNowhere)
+          pending.erase(pending.size() - utf8_size(last_char(pending)));
+        while (match->rstrip && !after.empty() && kWhitespace.find(first_char(after)) != kNowhere)
+          after.remove_prefix(utf8_size(first_char(after)));
+        if (!pending.empty()) on_rest(std::exchange(pending, ""), done == 0);
+        ids.push_back(match->id);
+        done = at = text.size() - after.size();
+      }
+    }
+    if (!pending.empty()) on_rest(pending, done == 0);
+  }
+
+  static size_t utf8_size(char32_t code) {
+    return code < 0x80 ? 1 : code < 0x800 ? 2 : code < 0x10000 ? 3 : 4;
+  }
+
+  void merge(Text word, std::vector<Id>& ids) const {
+    std::vector<std::string> parts;
+    for (Text character; !word.empty(); word.remove_prefix(character.size())) {
+      character = word.substr(0, utf8_size(first_char(word)));
+      if (id_of(character) < tokens.size()) {
+        parts.emplace_back(character);
+      } else if (recipe.byte_fallback) {
+        for (uint8_t byte : character) parts.push_back(byte_token(byte));
+      } else if (!recipe.fuse_unk || parts.empty() || parts.back() != *recipe.unk_token) {
+        parts.push_back(*recipe.unk_token);
+      }
+    }
+    std::map<std::pair<Text, Text>, size_t> ranks;
+    for (size_t rank = 0; rank < merges.size(); ++rank) ranks[merges[rank]] = rank;
+    auto rank_at = [&](size_t i) {
+      auto found = i + 1 < parts.size() ? ranks.find({parts[i], parts[i + 1]}) : ranks.end();
+      return found == ranks.end() ? kNowhere : found->second;
+    };
+    std::vector<size_t> pair_ranks;
+    for (size_t i = 0; i < parts.size(); ++i) pair_ranks.push_back(rank_at(i));
+    for (;;) {
+      size_t i = std::min_element(pair_ranks.begin(), pair_ranks.end()) - pair_ranks.begin();
+      if (pair_ranks[i] == kNowhere) break;
+      parts[i] += parts[i + 1];
+      parts.erase(parts.begin() + i + 1), pair_ranks.erase(pair_ranks.begin() + i + 1);
+      pair_ranks[i] = rank_at(i);
+      if (i) pair_ranks[i - 1] = rank_at(i - 1);
+    }
+    for (const std::string& part : parts) ids.push_back(id_of(part));
+  }
+};
+
+}  // namespace tokend

@@ -1,0 +1,41 @@
+# The kernel's fuzzer and sanitizer runs. Run them from the repository's root; both need clang with libFuzzer.
+
+PYTHON ?= python3
+VENV_READY ?=
+CLANG ?= clang++
+FUZZ_SECONDS ?= 600
+
+KERNEL_BUILD := build/kernel
+KERNEL_HEADERS := $(wildcard server/kernel/*.h)
+SANITIZE := -std=c++20 -O1 -g1 -pthread -fno-omit-frame-pointer -fsanitize=address,undefined \
+	-fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+FUZZ := $(KERNEL_BUILD)/fuzzer -max_len=400 -artifact_prefix=$(KERNEL_BUILD)/ -print_final_stats=1
+
+.PHONY: fuzz test-sanitized
+
+# Tracing comparisons would slow the fuzzer several times over, and there are no magic numbers to find.
+$(KERNEL_BUILD)/fuzzer: $(wildcard server/kernel/fuzz/*) $(KERNEL_HEADERS)
+	mkdir -p $(@D)
+	$(CLANG) $(SANITIZE) -fsanitize=fuzzer -fno-sanitize-coverage=trace-cmp server/kernel/fuzz/target.cpp -o $@
+
+$(KERNEL_BUILD)/_native.so: server/kernel/binding.cpp $(KERNEL_HEADERS) | $(VENV_READY)
+	mkdir -p $(@D)
+	$(CXX) $(SANITIZE) -shared -fPIC -fvisibility=hidden $$($(PYTHON) -m pybind11 --includes) $< -o $@
+
+fuzz: $(KERNEL_BUILD)/fuzzer ## Fuzz the kernel against a plain reference for FUZZ_SECONDS
+	mkdir -p $(KERNEL_BUILD)/corpus
+	$(FUZZ) -max_total_time=$(FUZZ_SECONDS) $(KERNEL_BUILD)/corpus
+
+# The tests run on a copy of the package that has the sanitized extension in place of the usual one.
+# Python does not free everything at exit, so leaks are left to the fuzzer.
+test-sanitized: | $(VENV_READY) ## Test the kernel under ASan and UBSan
+	$(MAKE) -f $(firstword $(MAKEFILE_LIST)) -j2 $(KERNEL_BUILD)/fuzzer $(KERNEL_BUILD)/_native.so
+	$(FUZZ) -seed=1 -runs=2000 -len_control=0 -verbosity=0
+	rm -rf $(KERNEL_BUILD)/tokend
+	cp -R server/tokend $(KERNEL_BUILD)/
+	rm -f $(KERNEL_BUILD)/tokend/text/kernel/*.so
+	cp $(KERNEL_BUILD)/_native.so $(KERNEL_BUILD)/tokend/text/kernel/
+	export PYTHONPATH=$(KERNEL_BUILD) ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" && \
+	$(PYTHON) -c "from tokend.text.kernel import _native as n; assert '$(KERNEL_BUILD)' in n.__file__" && \
+	$(PYTHON) -m pytest -q --capture=sys tests/kernel -k "not gemma3 and not corpus and not install"
