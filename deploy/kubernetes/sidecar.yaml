@@ -1,0 +1,77 @@
+# tokend beside a frontend, over a unix socket. For Kubernetes 1.29 or later.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: frontend
+  labels: { app.kubernetes.io/name: frontend }
+spec:
+  selector:
+    matchLabels: { app.kubernetes.io/name: frontend }
+  template:
+    metadata:
+      labels: { app.kubernetes.io/name: frontend }
+    spec:
+      securityContext:
+        # The sockets belong to tokend's group, with mode 660. This lets the frontend in, as any user.
+        supplementalGroups: [10001]
+      initContainers:
+        - name: tokend
+          # A native sidecar: it is ready before the frontend starts, and stops after the frontend has.
+          restartPolicy: Always
+          image: registry.example.com/tokend:0.1.0
+          args:
+            - serve
+            # Add @COMMIT, so that pods started on different days have the same files.
+            - HuggingFaceTB/SmolLM2-135M-Instruct
+            - --listen=unix:/run/tokend/grpc.sock
+            - --http=unix:/run/tokend/http.sock
+            # Only health and metrics can be reached from outside the pod.
+            - --monitor=0.0.0.0:8081
+            - --drain-timeout=5
+          env:
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: { name: tokend, key: hf-token, optional: true }
+          ports:
+            - { name: tokend-monitor, containerPort: 8081 }
+          # The CPU limit sets the number of workers. Without it, there is one for each core of the node.
+          resources:
+            requests: { cpu: "2", memory: 2Gi }
+            limits: { cpu: "2", memory: 2Gi }
+          startupProbe:
+            httpGet: { path: /readyz, port: tokend-monitor }
+            periodSeconds: 1
+            failureThreshold: 300
+          readinessProbe:
+            httpGet: { path: /readyz, port: tokend-monitor }
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 3
+          livenessProbe:
+            httpGet: { path: /healthz, port: tokend-monitor }
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 3
+          securityContext:
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+            seccompProfile: { type: RuntimeDefault }
+          volumeMounts:
+            - { name: tokend-sockets, mountPath: /run/tokend }
+            - { name: tokend-tmp, mountPath: /tmp }
+      containers:
+        - name: frontend
+          image: registry.example.com/your-frontend:1.0
+          env:
+            # The `tokend` command reads this. Give the same to Client().
+            - { name: TOKEND_ADDRESS, value: "unix:/run/tokend/grpc.sock" }
+          volumeMounts:
+            # The whole folder, never a subPath: each worker has a socket, and restarts replace them.
+            - { name: tokend-sockets, mountPath: /run/tokend }
+      volumes:
+        - name: tokend-sockets
+          emptyDir: { medium: Memory, sizeLimit: 1Mi }
+        - name: tokend-tmp
+          emptyDir: { medium: Memory, sizeLimit: 256Mi }
