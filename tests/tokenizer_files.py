@@ -1,17 +1,16 @@
 """Where tests find tokenizers and real text. Whatever is not at hand skips its test."""
 
 import functools
-import gzip
 import json
 import os
 import shutil
-import sysconfig
 from pathlib import Path
 
 import pytest
 import tokenizers
 
 import tokend
+from loadtest.corpora import read_corpus
 from tokend.errors import StartupError
 from tokend.text.loading import load_model
 from tokend.text.sources import read_files
@@ -85,11 +84,4 @@ def edited_copy(target, name="demo", tokenizer=None, config=None):
 
 @functools.cache
 def corpus(name):
-    """Real text: `prose`, `code` or `multilingual`."""
-    paths = {
-        "prose": lambda: Path("/usr/share/doc/python3/html/_sources").rglob("*.txt"),
-        "code": lambda: Path(sysconfig.get_path("stdlib")).glob("*.py"),
-        "multilingual": lambda: Path("/usr/share/debian-reference").glob("*.txt.gz"),
-    }[name]()
-    files = [gzip.decompress(p.read_bytes()) if p.suffix == ".gz" else p.read_bytes() for p in sorted(paths)]
-    return b"".join(files).decode(errors="replace") or missing(f"the {name} corpus is not installed")
+    return read_corpus(name) or missing(f"the {name} corpus is not installed")

@@ -17,7 +17,7 @@ def flag(default: float, description: str, minimum: int = 1) -> Any:
 class Limits:
     max_request_bytes: int = flag(32 * MIB, "Size of one request, after decompression.")
     max_batch_items: int = flag(16384, "Texts or sequences in one batch request.")
-    max_decode_ids: int = flag(4 * MIB, "Ids in one decode request or stream step.")
+    max_decode_ids: int = flag(6_000_000, "Ids in one decode request or stream step.")
     max_chat_messages: int = flag(16384, "Messages in one chat.")
     max_json_depth: int = flag(64, "Nesting of the JSON in a request.")
     max_render_bytes: int = flag(32 * MIB, "Size of one rendered chat.")

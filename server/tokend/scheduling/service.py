@@ -82,13 +82,13 @@ class Service:
         call.model = served.model.name
         if fingerprint and fingerprint != served.model.fingerprint:
             raise OtherFingerprint(
-                f"{call.model} has the fingerprint {served.model.fingerprint} here, not {fingerprint[:64]!r}; "
-                "serve the same tokenizer files everywhere, or update the pin"
+                f"{call.model} has the fingerprint {served.model.fingerprint} here, "
+                f"not {fingerprint[:64]!r}; serve the same tokenizer files everywhere, or update the pin"
             )
         return served
 
     def check_size(self, size: int) -> None:
-        """Transports make this check and the next two before they build an object for each item."""
+        """Transports make these three checks early, before they build an object for each item."""
         if size > self.limits.max_request_bytes:
             self.limits.check("max_request_bytes", size, "a request of {} bytes")
 

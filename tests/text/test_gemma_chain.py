@@ -1,0 +1,104 @@
+"""Each stage of Gemma's pipeline, through every engine that takes it, against the library."""
+
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.tokenizer_files import edited_copy, reference
+from tokend.text.engine import pack_ids, view_ids
+from tokend.text.loading import load_model
+from tokend.text.tasks import EncodeOptions
+
+SPACE_TO_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+RUNS_TO_MARK = {"type": "Replace", "pattern": {"Regex": " +"}, "content": "▁"}
+PREPEND = {"type": "Prepend", "prepend": "▁"}
+MARK_TO_SPACE = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+MARKS_TO_SPACE = {"type": "Replace", "pattern": {"Regex": "▁+"}, "content": " "}
+BYTES, FUSE = {"type": "ByteFallback"}, {"type": "Fuse"}
+STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+
+TEXTS = st.lists(
+    st.sampled_from([" ", "  ", "▁", "the", "a", "\n", "€", "é", "🙂", "👩‍👩‍👧", "文", "<eos>", "\0"])
+)
+ENGINES = pytest.mark.parametrize("engine", ["auto", "library"])
+
+
+def build(tmp_path, engine, name="demo", **sections):
+    folder = edited_copy(tmp_path, name, tokenizer=sections)
+    return load_model(str(folder), engine), tokenizers.Tokenizer.from_file(
+        folder / "tokenizer.json"
+    ).compile()
+
+
+def ids_of(*tokens):
+    return [reference("demo").token_to_id(token) for token in tokens]
+
+
+@ENGINES
+@pytest.mark.parametrize(
+    ("stages", "spelled"),
+    [
+        ([SPACE_TO_MARK], "a▁▁b"),
+        ([RUNS_TO_MARK], "a▁b"),
+        ([PREPEND], "▁a<0x20><0x20>b"),
+        ([PREPEND, SPACE_TO_MARK], "▁a▁▁b"),
+    ],
+)
+def test_normalizers(tmp_path, engine, stages, spelled):
+    model, library = build(tmp_path, engine, normalizer={"type": "Sequence", "normalizers": stages})
+    bare = EncodeOptions(add_special_tokens=False, return_tokens=True)
+    assert ["".join(result.tokens) for result in model.encode([b"a  b", b""], bare)] == [spelled, ""]
+
+    @given(TEXTS.map("".join))
+    @settings(max_examples=60)
+    def agrees(text):
+        [result] = model.encode([text.encode()], EncodeOptions())
+        assert view_ids(result.ids).tolist() == library.encode(text).ids
+
+    agrees()
+
+
+@ENGINES
+@pytest.mark.parametrize(
+    ("stages", "text"),
+    [
+        ([MARK_TO_SPACE], " the<0xE2><0x82><0xAC>   a"),
+        ([MARKS_TO_SPACE], " the<0xE2><0x82><0xAC>  a"),
+        ([BYTES], "▁the€▁▁▁a"),
+        ([FUSE], "▁the<0xE2><0x82><0xAC>▁▁▁a"),
+        ([MARK_TO_SPACE, BYTES, FUSE], " the€   a"),
+        ([MARK_TO_SPACE, BYTES, FUSE, STRIP], "the€   a"),
+        ([MARK_TO_SPACE, BYTES, STRIP, FUSE], "the€ a"),
+    ],
+)
+def test_decoders(tmp_path, engine, stages, text):
+    model, library = build(tmp_path, engine, decoder={"type": "Sequence", "decoders": stages})
+    example = pack_ids(ids_of("▁the", "<0xE2>", "<0x82>", "<0xAC>", "▁▁", "▁a"))
+    assert model.decode([example, b""], True) == [text.encode(), b""]
+
+    awkward = ids_of("▁", "▁▁", "▁the", "<eos>", "\n", *(f"<0x{byte:02X}>" for byte in "€🙂 ".encode()))
+
+    @given(st.lists(st.sampled_from(awkward) | st.integers(0, model.engine.vocab_size - 1)), st.booleans())
+    @settings(max_examples=60)
+    def agrees(ids, skip):
+        assert model.decode([pack_ids(ids)], skip) == [library.decode(ids, skip).encode()]
+
+    agrees()
+
+
+@ENGINES
+def test_an_invalid_run_gives_one_replacement_a_byte(tmp_path, engine):
+    model, _ = build(tmp_path, engine)
+    run = pack_ids(ids_of("a", "<0xC2>", "<0xA0>", "<0xC2>", "b"))
+    assert model.decode([run], True) == ["a\ufffd\ufffd\ufffdb".encode()]
+
+
+def test_gemma3_vocabulary_under_the_strip_chain(tmp_path):
+    """The chain reported for Gemma 4, whose own file is not public."""
+    chain = {"type": "Sequence", "decoders": [MARK_TO_SPACE, BYTES, FUSE, STRIP]}
+    model, library = build(tmp_path, "auto", "gemma3", decoder=chain)
+    for text in [" Hello 🙂 𠜎\u0378", "  two", "", " ", "\n x"]:
+        [encoded] = model.encode([text.encode()], EncodeOptions())
+        assert view_ids(encoded.ids).tolist() == library.encode(text).ids
+        assert model.decode([encoded.ids], True) == [text.removeprefix(" ").encode()]
