@@ -11,6 +11,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import psutil
@@ -108,7 +109,8 @@ class Server:
         return sum(s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
 
     def worker_pids(self) -> list[int]:
-        return sorted(child.pid for child in psutil.Process(self.process.pid).children())
+        pid = self.process.pid
+        return sorted(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
 
     def memory(self) -> int:
         """Resident bytes of the supervisor and its workers, with each shared page counted once."""

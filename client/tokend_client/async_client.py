@@ -19,6 +19,10 @@ from tokend_client.requests import ChatOptions, EncodeOptions, Json
 from tokend_client.results import Encoding, ServerInfo
 from tokend_client.sequences import Operation, SequenceState
 
+# gRPC reports the end of cancelled calls from a thread of its own, and gives nothing to wait on. If
+# the loop has closed by then, the process's next loop logs a traceback for each.
+_SETTLE_SECONDS = 0.02
+
 
 class AsyncClient(ClientCore):
     """The methods of `Client`, awaited. Cancelling a call cancels it on the server too."""
@@ -141,6 +145,7 @@ class AsyncClient(ClientCore):
         self._connections.close()
         while self._background:
             await asyncio.wait(self._background)
+        await asyncio.sleep(_SETTLE_SECONDS)
 
     async def __aenter__(self) -> Self:
         return self

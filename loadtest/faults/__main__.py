@@ -1,0 +1,70 @@
+"""`python -m loadtest.faults [SCENARIO...]`"""
+
+import time
+import traceback
+from pathlib import Path
+
+import click
+
+from loadtest.faults import report
+from loadtest.faults.scenarios import SCENARIOS
+from loadtest.faults.trial import SLOW_SOURCE, Trial
+from tokend.errors import StartupError
+
+_PAGE = Path(__file__).parents[2] / "docs" / "reliability.md"
+_POSITIVE = click.FloatRange(0, min_open=True)
+
+
+@click.command(
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+    epilog=f"Scenarios: {', '.join(SCENARIOS)}.",
+)
+@click.argument("names", metavar="[SCENARIO]...", nargs=-1, type=click.Choice(list(SCENARIOS)))
+@click.option(
+    "--skip", metavar="SCENARIO", multiple=True, type=click.Choice(list(SCENARIOS)), help="Repeatable."
+)
+@click.option("--source", default="demo", help="The tokenizer to serve. It needs a chat template.")
+@click.option("--slow-source", default=SLOW_SOURCE, help="For the scenarios that keep the engine busy.")
+@click.option("--short", is_flag=True, help="The form that CI runs, which does not judge time or memory.")
+@click.option("--scale", default=1.0, type=_POSITIVE, help="Multiplies durations and counts.")
+@click.option("--soak-minutes", default=20.0, type=_POSITIVE, help="The duration of `soak`.")
+@click.option(
+    "--report",
+    "page",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The page for the figures. [default: docs/reliability.md, unless --short or --scale is given]",
+)
+def main(
+    names: tuple[str, ...],
+    skip: tuple[str, ...],
+    source: str,
+    slow_source: str,
+    short: bool,
+    scale: float,
+    soak_minutes: float,
+    page: Path | None,
+) -> None:
+    """Runs the fault suite against servers of its own, and exits with 1 if a criterion is missed."""
+    page = page or (None if short or scale != 1 else _PAGE)
+    failed = []
+    for name in [name for name in names or SCENARIOS if name not in skip]:
+        trial, started = Trial(not short, source, slow_source, scale, soak_minutes), time.monotonic()
+        click.echo(f"Running {name}...", err=True)
+        try:
+            SCENARIOS[name](trial)
+        except StartupError as error:
+            raise click.ClickException(str(error)) from None
+        except Exception as error:
+            traceback.print_exc()
+            trial.require("Ran to its end", False, f"({type(error).__name__})")
+        click.echo(f"{(section := report.section(name, trial))}\n")
+        click.echo(f"{name} took {time.monotonic() - started:.0f} s.", err=True)
+        if page:
+            report.merge(page, name, section)
+        if trial.failures:
+            failed.append(name)
+    if failed:
+        raise click.ClickException(f"these scenarios missed a criterion: {', '.join(failed)}")
+
+
+main()

@@ -1,0 +1,96 @@
+"""Ways to look at a running server, and to squeeze it."""
+
+import contextlib
+import os
+import re
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from loadtest.faults.trial import Trial
+from loadtest.server import Server, wait_until
+
+_HOLDINGS = ("tokend_inflight_bytes", "tokend_queued_bytes", "tokend_open_streams", "tokend_open_sequences")
+_THROTTLE_PERIOD = 0.05
+
+
+def holdings(server: Server) -> dict[str, float]:
+    """The gauges of what is held for callers, where they are not zero."""
+    return {s.name: s.value for s in server.samples() if s.name in _HOLDINGS and s.value}
+
+
+def require_nothing_held(trial: Trial, server: Server, name: str = "Nothing is held afterwards") -> None:
+    with contextlib.suppress(TimeoutError):
+        wait_until(lambda: not holdings(server), 90)
+    held = holdings(server)
+    trial.require(name, not held, str(held))
+
+
+def require_unharmed(trial: Trial, server: Server) -> None:
+    trial.count("Workers lost", server.metric("tokend_worker_restarts_total"), most=0)
+    trial.count("Errors in the log", sum(line["level"] == "error" for line in server.logs), most=0)
+
+
+def wait_for_replacement(server: Server, dead: list[int], workers: int) -> None:
+    def replaced() -> bool:
+        pids = server.worker_pids()
+        return len(pids) == workers and not set(dead) & set(pids) and server.get("/readyz")[0] == 200
+
+    wait_until(replaced, 60)
+
+
+class PeakMemory:
+    """How far a process's resident memory has risen above what it is now, by the kernel's own record."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
+        self._start = _status(pid, "VmRSS")
+
+    def rise(self) -> int:
+        return max(0, _status(self._pid, "VmHWM") - self._start)
+
+
+def cap_memory(pid: int, headroom: int) -> None:
+    """Allocations fail once the process has this much more than it has now."""
+    cap = _status(pid, "VmData") + headroom
+    psutil.Process(pid).rlimit(psutil.RLIMIT_DATA, (cap, cap))
+
+
+def server_on_one_core(*arguments: object) -> Server:
+    """So that its capacity does not depend on what the load generator leaves over."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [max(cores)])
+    try:
+        return Server(*arguments)
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+@contextlib.contextmanager
+def throttled(pid: int, share: float) -> Iterator[None]:
+    """Lets a process run for only a share of the time, as a container's CPU limit does."""
+    done = threading.Event()
+
+    def throttle() -> None:
+        while share < 1 and not done.wait(_THROTTLE_PERIOD * share):
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(_THROTTLE_PERIOD * (1 - share))
+            os.kill(pid, signal.SIGCONT)
+
+    thread = threading.Thread(target=throttle, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _status(pid: int, field: str) -> int:
+    [kibibytes] = re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kibibytes) << 10

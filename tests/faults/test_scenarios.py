@@ -1,0 +1,17 @@
+"""The short form of every fault scenario, which judges correctness and counts."""
+
+import pytest
+
+from loadtest.faults.scenarios import SCENARIOS
+from loadtest.faults.trial import Trial
+from tests.tokenizer_files import folder
+
+NEED_A_SLOW_TOKENIZER = {"overload", "short-beside-long"}
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario(name):
+    trial = Trial(slow_source=str(folder("t5"))) if name in NEED_A_SLOW_TOKENIZER else Trial()
+    SCENARIOS[name](trial)
+    assert any(figure.criterion for figure in trial.figures)
+    assert trial.failures == []
