@@ -82,7 +82,8 @@ class App:
         except BaseException as error:
             service.calls.end(call, status_of(error))
             if isinstance(error, RequestError):
-                return error_reply(error)
+                # A route's frame may hold the error, and that cycle would keep the body in memory.
+                return error_reply(error.with_traceback(None))
             if not isinstance(error, Exception):
                 raise
             logger.error("an HTTP route failed", exc_info=error)

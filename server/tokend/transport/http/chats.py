@@ -12,6 +12,8 @@ from tokend.transport.http.schema import Encode, Render
 
 # In vLLM the request's own fields always win over template arguments with these names.
 _OVERRIDDEN = ("add_generation_prompt", "continue_final_message")
+# A line that some gateways put first. It changes on every request, and would defeat a prefix cache.
+_BILLING_LINE = "x-anthropic-billing-header"
 
 
 async def chat_of(request: Encode, service: Service, model: Model) -> Chat:
@@ -22,6 +24,7 @@ async def chat_of(request: Encode, service: Service, model: Model) -> Chat:
     if not messages:
         raise BadField("messages", "must be a list of at least one message")
     service.check_chat_length(len(messages))
+    messages = [_message(message) if isinstance(message, dict) else message for message in messages]
     tools = await parse_field(request.tools, "tools", list, limits)
     if tools == [] and isinstance(request, Render):
         tools = None
@@ -62,6 +65,32 @@ def _template_args(given: Json, documents: list[Any] | None, effort: str | None)
     }
 
 
+def _message(message: Json) -> Json:
+    role, content = message.get("role"), message.get("content")
+    if role == "assistant" and not content and isinstance(message.get("refusal"), str):
+        return message | {"content": message["refusal"]}
+    if role == "tool" and isinstance(content, list) and None not in (texts := list(map(_text_of, content))):
+        return message | {"content": "\n".join(filter(None, texts))}
+    if role == "system" and isinstance(content, str) and content.startswith(_BILLING_LINE):
+        return message | {"content": content.partition("\n")[2]}
+    if role == "system" and isinstance(content, list):
+        return message | {"content": [kept for part in content for kept in _without_billing_line(part)]}
+    return message
+
+
+def _without_billing_line(part: Any) -> list[Any]:
+    text = _text_of(part)
+    if text is None or not text.startswith(_BILLING_LINE):
+        return [part]
+    rest = text.partition("\n")[2]
+    return [{"type": "text", "text": rest}] if rest else []
+
+
+def _text_of(part: Any) -> str | None:
+    text = part.get("text") if isinstance(part, dict) and part.get("type", "text") == "text" else part
+    return text if isinstance(text, str) else None
+
+
 def _tool(tool: Any) -> Json:
     """Templates print tools as JSON, so vLLM's choice of keys, and their order, decide the ids."""
     function = tool.get("function") if isinstance(tool, dict) else None
@@ -97,8 +126,7 @@ def _without_developer(messages: list[Any], template: str) -> list[Any]:
 
 
 def _text(content: Any) -> str:
-    parts = content if isinstance(content, list) else [content or ""]
-    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
+    texts = list(map(_text_of, content if isinstance(content, list) else [content or ""]))
+    if None in texts:
         raise BadField("messages", "may hold only text in the system and developer roles")
-    return "\n".join(map(str, texts))
+    return "\n".join(filter(None, texts))
