@@ -83,3 +83,25 @@ def test_open_streams(server):
             send, replies = stack.enter_context(stream(server, "DecodeStream"))
             send(pb.DecodeStreamRequest())
             next(replies)
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [
+        ("EncodeBatch", "--max-batch-items"),
+        ("DecodeBatch", "--max-batch-items"),
+        ("EncodeChat", "--max-chat-messages"),
+    ],
+)
+def test_millions_of_empty_items_are_refused_unparsed(demo_server, name, flag):
+    code, detail = refusal(demo_server, name, b"\x0a\x00" * 5_000_000)
+    assert code == "INVALID_ARGUMENT" and "fields is over" in detail and flag in detail
+
+
+def test_one_stream_message_may_carry_any_number_of_requests(demo_server):
+    requests = [{"tag": tag, "encode": {"text": "the river " * 6}} for tag in range(20_000)]
+    with stream(demo_server, "EncodeStream") as (send, replies):
+        send(pb.EncodeStreamRequest(requests=requests))
+        send(None)
+        answers = [answer for reply in replies for answer in reply.responses]
+    assert sorted(answer.tag for answer in answers if answer.encode.count) == list(range(20_000))

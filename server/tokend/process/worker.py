@@ -21,6 +21,7 @@ from tokend.transport.http.server import HttpServer
 from tokend.transport.rpc.server import GrpcServer
 
 _BEAT_SECONDS = 0.25
+_BEATS_PER_FULL_COLLECTION = 20
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ async def _beat(service: Service) -> None:
     while os.getppid() == supervisor:
         roster.beat(service.worker)
         await asyncio.sleep(_BEAT_SECONDS)
+        # A failed request can leave a cycle that holds megabytes, and the collector counts only objects.
+        gc.collect(1 if roster.beats(service.worker) % _BEATS_PER_FULL_COLLECTION else 2)
         cpu, wall = time.process_time(), time.monotonic()
         smoothed += (min(1.0, (cpu - last_cpu) / (wall - last_wall) / share) - smoothed) / 8
         saturation.set(smoothed / roster.workers)

@@ -28,6 +28,9 @@ Result = TypeVar("Result")
 ITEM_BYTES = 64
 # The least work that is worth a further core.
 _BYTES_PER_CORE = 128 << 10
+# A lane's pace is that of its last few dozen batches. The prior keeps one slow, tiny batch from setting it.
+_DECAY = 0.95
+_PRIOR_BYTES = 256 << 10
 
 
 class Operation(Protocol[Result]):
@@ -123,6 +126,7 @@ class Lane:
         self.thread = ThreadPoolExecutor(1, f"{name}-lane")
         self._waiting: OrderedDict[Job[Any], None] = OrderedDict()
         self._waiting_bytes = 0
+        self._recent_seconds = self._recent_bytes = 0.0
         self._busy = False
         self._timer: asyncio.TimerHandle | None = None
         self._queued_gauge = metrics.queued_bytes.series(worker, name)
@@ -136,7 +140,9 @@ class Lane:
         if self._waiting:
             if self._waiting_bytes + job.size > self._limits.max_queue_bytes:
                 raise self._full(f"would pass {self._limits.max_queue_bytes} bytes", "--max-queue-bytes")
-            if (now - next(iter(self._waiting)).queued_at) * 1000 > self._limits.max_queue_ms:
+            waited = now - next(iter(self._waiting)).queued_at
+            to_wait = self._waiting_bytes * self._recent_seconds / (self._recent_bytes + _PRIOR_BYTES)
+            if max(waited, to_wait) * 1000 > self._limits.max_queue_ms:
                 raise self._full(f"is more than {self._limits.max_queue_ms} ms behind", "--max-queue-ms")
         self._take_bytes(job.size)
         self._waiting[job] = None
@@ -215,6 +221,8 @@ class Lane:
         else:
             self._busy = False
         if groups:
+            self._recent_seconds = self._recent_seconds * _DECAY + seconds
+            self._recent_bytes = self._recent_bytes * _DECAY + size
             self._engine_time.observe(seconds)
             self._batch_size.observe(sum([len(group.jobs) for group in groups]))
         for group in groups:

@@ -29,7 +29,7 @@ class Limits:
         256 * MIB, "All that a worker holds for callers: bodies, queued work, open sequences, unread replies."
     )
     max_queue_bytes: int = flag(64 * MIB, "Requests waiting in each of a worker's two lanes.")
-    max_queue_ms: int = flag(2000, "A lane refuses new work while its oldest has waited this long.")
+    max_queue_ms: int = flag(2000, "A lane refuses new work that would have to wait longer than this.")
 
     def check(self, name: str, amount: int, what: str) -> None:
         """`what` describes the amount, with {} standing for it."""

@@ -23,6 +23,9 @@ class DecodeStream(Stream):
             call.model = self._opening.model
             try:
                 service.check_size(len(data))
+                messages.check_item_count(
+                    service, data, "max_batch_items", wire.DecodeStreamRequest.OPEN_FIELD_NUMBER
+                )
                 reply = await self._step(call, messages.parse_with_ids(wire.DecodeStreamRequest, data))
             except BaseException as error:
                 service.calls.end(call, status_of(error))

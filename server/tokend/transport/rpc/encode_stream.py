@@ -9,6 +9,7 @@ from tokend.scheduling.calls import Call
 from tokend.scheduling.service import Service
 from tokend.text.tasks import Encoded
 from tokend.transport.rpc import messages
+from tokend.transport.rpc.fields import in_parts
 from tokend.transport.rpc.stream import Context, Stream
 from tokend_client.proto import wire_pb2 as wire
 
@@ -34,19 +35,23 @@ class EncodeStream(Stream):
     async def _read(self) -> None:
         budget = self._service.budget
         async for data in self._incoming():
-            message = messages.parse(wire.EncodeStreamRequest, data)
             budget.hold(len(data))
             try:
-                for tagged in message.requests:
-                    while len(self._jobs) >= _MAX_UNANSWERED or self._unsent_bytes >= _MAX_UNSENT_BYTES:
-                        self._has_room.clear()
-                        await self._has_room.wait()
-                    self._submit(tagged)
+                for part in in_parts(data):
+                    await self._accept(messages.parse(wire.EncodeStreamRequest, part))
             finally:
                 budget.release(len(data))
-            for tag in message.cancel:
-                if tag in self._jobs:
-                    self._jobs[tag].cancel()
+
+    async def _accept(self, message: wire.EncodeStreamRequest) -> None:
+        for tagged in message.requests:
+            while len(self._jobs) >= _MAX_UNANSWERED or self._unsent_bytes >= _MAX_UNSENT_BYTES:
+                self._has_room.clear()
+                await self._has_room.wait()
+            self._submit(tagged)
+        self._service.limits.check("max_batch_items", len(message.cancel), "a list of {} tags to cancel")
+        for tag in message.cancel:
+            if tag in self._jobs:
+                self._jobs[tag].cancel()
 
     def _submit(self, tagged: wire.TaggedRequest) -> None:
         service, tag, kind = self._service, tagged.tag, tagged.WhichOneof("request")

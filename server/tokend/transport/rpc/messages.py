@@ -13,11 +13,13 @@ from tokend.scheduling.calls import Call
 from tokend.scheduling.service import Service
 from tokend.text.json_input import parse_json
 from tokend.text.tasks import Chat, Encoded, EncodeOptions, OffsetUnit
+from tokend.transport.rpc.fields import has_more_fields_than
 from tokend_client.proto import tokenizer_pb2 as contract
 from tokend_client.proto import wire_pb2 as wire
 
 M = TypeVar("M", bound=Message)
 
+_FIELDS_PER_ITEM = 8
 _TEXT_DEFAULTS = EncodeOptions()
 _CHAT_DEFAULTS = EncodeOptions(add_special_tokens=False)
 _OFFSET_UNITS: dict[int, OffsetUnit] = {wire.OFFSET_UNIT_BYTES: "bytes", wire.OFFSET_UNIT_CHARS: "chars"}
@@ -31,6 +33,13 @@ def parse(kind: type[M], data: bytes) -> M:
             f"the request is not a valid tokend.v1.{kind.__name__}; "
             "check its type, and that its strings are UTF-8"
         ) from None
+
+
+def check_item_count(service: Service, data: bytes, limit_name: str, nested: int | None = None) -> None:
+    """A rough check before parsing. The exact one comes after."""
+    fields = _FIELDS_PER_ITEM * getattr(service.limits, limit_name)
+    if has_more_fields_than(fields, data, nested):
+        service.limits.check(limit_name, fields, "a request with more than {} fields")
 
 
 def parse_with_ids(kind: type[M], data: bytes) -> M:
@@ -78,6 +87,7 @@ def submit_text(service: Service, call: Call, data: bytes) -> Job[Encoded | Requ
 
 
 def submit_chat(service: Service, call: Call, data: bytes) -> Job[Encoded | RequestError]:
+    check_item_count(service, data, "max_chat_messages")
     request = parse(wire.EncodeChatRequest, data)
     served = service.select(call, request.model, request.fingerprint)
     service.check_chat_length(len(request.messages))

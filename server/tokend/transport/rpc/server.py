@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
@@ -60,6 +61,8 @@ def _options(limits: Limits, max_connection_age: float) -> list[tuple[str, int]]
         # Left alone, gRPC cancels calls once a burst of 1,000 is waiting for Python to pick it up.
         ("grpc.server.max_pending_requests", 16_384),
         ("grpc.server.max_pending_requests_hard_limit", 16_384),
+        # A refusal costs Python as much as a short answer, so only gRPC can shed a flood of those.
+        ("grpc.server_max_unrequested_time_in_server", math.ceil(limits.max_queue_ms / 1000)),
         ("grpc.enable_channelz", 0),
         ("grpc.max_connection_age_ms", min(int(max_connection_age * 1000) or _NEVER, _NEVER)),
     ]
@@ -133,7 +136,8 @@ class GrpcServer:
             except BaseException as error:
                 _read_headers(call, context)
                 calls.end(call, status_of(error))
-                await _abort(context, error)
+                _set_status(context, error)
+                return b""
             if (size := len(reply)) >= _LARGE_REPLY_BYTES:
                 budget.hold(size)
                 context.add_done_callback(lambda _: budget.release(size))  # type: ignore[arg-type]
@@ -149,13 +153,14 @@ class GrpcServer:
                 self._admit_stream(opening, context)
             except RequestError as error:
                 self._service.calls.end(opening, error.status)
-                await _abort(context, error)
+                _set_status(context, error)
+                return
             self._streams.add(stream := kind(self._service, opening, context))
             self._stream_gauge.add()
             try:
                 await stream.serve()
             except Exception as error:
-                await _abort(context, error)
+                _set_status(context, error)
             finally:
                 self._streams.remove(stream)
                 self._stream_gauge.add(-1)
@@ -184,10 +189,15 @@ def _read_headers(call: Call, context: Context) -> str:
     return str(headers.get("authorization", ""))
 
 
-async def _abort(context: Context, error: BaseException) -> NoReturn:
+def _set_status(context: Context, error: BaseException) -> None:
+    """Not `context.abort`, whose exception ties the request's bytes into a reference cycle."""
     if isinstance(error, RequestError):
-        await context.abort(_CODES[error.status], error.detail)
-    if isinstance(error, Exception) and not (context.done() or isinstance(error, grpc.aio.BaseError)):
+        context.set_code(_CODES[error.status])
+        context.set_details(error.detail)
+    elif not isinstance(error, Exception):
+        raise error
+    elif not isinstance(error, grpc.aio.BaseError):  # That one only means that the caller has gone.
         logger.error("a gRPC method failed", exc_info=error)
-        await context.abort(grpc.StatusCode.INTERNAL, "tokend failed; see the server's log")
-    raise error
+        context.set_code(grpc.StatusCode.INTERNAL)
+        context.set_details("tokend failed; see the server's log")
+    error.__traceback__ = error.__context__ = None

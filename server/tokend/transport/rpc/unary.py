@@ -23,6 +23,7 @@ async def encode_chat(service: Service, call: Call, data: bytes) -> wire.EncodeC
 
 
 async def encode_batch(service: Service, call: Call, data: bytes) -> wire.EncodeBatchResponse:
+    messages.check_item_count(service, data, "max_batch_items")
     request = messages.parse(wire.EncodeBatchRequest, data)
     served = service.select(call, request.model, request.fingerprint)
     service.check_batch_length(len(request.texts))
@@ -43,6 +44,7 @@ async def decode(service: Service, call: Call, data: bytes) -> wire.DecodeRespon
 
 
 async def decode_batch(service: Service, call: Call, data: bytes) -> wire.DecodeBatchResponse:
+    messages.check_item_count(service, data, "max_batch_items")
     request = messages.parse_with_ids(wire.DecodeBatchRequest, data)
     served = service.select(call, request.model, request.fingerprint)
     service.check_batch_length(len(request.sequences))
