@@ -1,0 +1,1 @@
+"""`make bench`: tokend beside its peers, written up as docs/performance.md."""

@@ -1,0 +1,92 @@
+"""Latency against offered load, open-loop."""
+
+import asyncio
+import gc
+import os
+import random
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import uvloop
+
+from loadtest.bench import callers, contenders, plots
+from loadtest.bench.lab import Lab
+from loadtest.bench.report import Section, number, percentile, table
+from loadtest.bench.texts import Fresh
+
+_RATES = (500, 1000, 2000, 4000, 8000, 16_000, 32_000, 48_000, 64_000, 96_000, 128_000)
+_SECONDS = 2
+_WARM_UP = 3000
+# A median this long means that the queue only grows.
+_SATURATED_MS = 20
+
+
+def measure(lab: Lab) -> Section:
+    curves = {name: uvloop.run(_climb(lab, name)) for name in contenders.available(lab)}
+    with plots.panels(lab.images / "load.png", ["Median", "p99"]) as axes:
+        for index, panel in enumerate(axes):
+            plots.log_lines(
+                panel, {n: {rate: ms[index] for rate, ms in curve.items()} for n, curve in curves.items()}
+            )
+            panel.set_xlabel("256 B requests offered a second")
+        axes[0].set_ylabel("milliseconds")
+        axes[0].legend(frameon=False)
+    rows = [
+        [f"{rate:,}", *(" / ".join(map(number, curve.get(rate, ()))) for curve in curves.values())]
+        for rate in _RATES
+        if any(rate in curve for curve in curves.values())
+    ]
+    markdown = f"""
+## Latency against load
+
+256 B texts arrive at random, whether or not earlier ones have been answered, for {_SECONDS} s or until the
+corpus ends. Latency counts from when a request was due. Each server's curve ends at the first rate that it
+and its one Python caller cannot keep up with. Milliseconds, median / p99:
+
+![Latency against offered load](images/load.png)
+
+{table(["Offered a second", *curves], rows)}
+"""
+    return Section(markdown)
+
+
+async def _climb(lab: Lab, name: str) -> dict[int, tuple[float, float]]:
+    curve: dict[int, tuple[float, float]] = {}
+    rates = list(_RATES)
+    while rates:
+        # A new server whenever the corpus runs out, so that no text is ever a repeat.
+        fresh = Fresh()
+        most = fresh.left(256) - _WARM_UP
+        async with contenders.start(lab, name) as server:
+            await callers.closed_loop(server.encode, fresh.take(256, _WARM_UP), 16)
+            while rates and (count := min(rates[0] * _SECONDS, most)) <= fresh.left(256):
+                rate = rates.pop(0)
+                seconds = await _offer(server.encode, fresh.take(256, count), rate)
+                curve[rate] = 1000 * percentile(seconds, 0.5), 1000 * percentile(seconds, 0.99)
+                if curve[rate][0] > _SATURATED_MS:
+                    return curve
+    return curve
+
+
+async def _offer(encode: Callable[[str], Awaitable[Any]], texts: Sequence[str], rate: int) -> list[float]:
+    seconds: list[float] = []
+
+    async def call(text: str, due: float) -> None:
+        await encode(text)
+        seconds.append(time.perf_counter() - due)
+
+    gc.collect()
+    gc.disable()  # The caller's pauses are not the server's.
+    rng, due = random.Random(rate), time.perf_counter()
+    try:
+        async with asyncio.TaskGroup() as calls:
+            for text in texts:
+                due += rng.expovariate(rate)
+                while time.perf_counter() < due:  # Timers are too coarse for these gaps.
+                    os.sched_yield()
+                    await asyncio.sleep(0)
+                calls.create_task(call(text, due))
+    finally:
+        gc.enable()
+    return seconds

@@ -1,0 +1,73 @@
+"""Detokenizing for generation: a message a step, beside a call a token."""
+
+import time
+
+import uvloop
+
+from loadtest.bench import callers
+from loadtest.bench.lab import Lab
+from loadtest.bench.report import Section, Target, table
+from loadtest.bench.texts import KB, Fresh
+from tokend_client import AsyncClient, Client
+
+_SEQUENCES, _STEPS, _WARM_STEPS, _UNARY_CALLS = 256, 1500, 300, 8000
+_STEPPED = "`Client.step_streams`"
+
+
+def measure(lab: Lab) -> Section:
+    with lab.tokend() as server, server.client() as client:
+        texts = Fresh().take(16 * KB, _SEQUENCES)
+        generations = [encoding.ids[: _WARM_STEPS + _STEPS] for encoding in client.encode_batch(texts, False)]
+        expected = client.decode_batch(generations)
+        steps = [list(step) for step in zip(*generations, strict=True)]
+        tokens = [[token] for generation in generations for token in generation][:_UNARY_CALLS]
+        rates = {
+            _STEPPED: _stepped(client, steps, expected, []),
+            "The same, with two stop strings each": _stepped(
+                client, steps, expected, ["\nUser:", "</answer>"]
+            ),
+            "`AsyncClient`, a task awaiting each sequence's own `step`": uvloop.run(
+                _tasks(server.address, generations)
+            ),
+            "A unary Decode a token, one at a time": len(tokens)
+            / sum(callers.time_each(client.decode, tokens)[0]),
+            f"A unary Decode a token, {_SEQUENCES} at once": uvloop.run(_unary(server.address, tokens)),
+        }
+    markdown = f"""
+## Streaming decode
+
+{_SEQUENCES} sequences, each given one id a step for {_STEPS:,} steps, through the client.
+
+{table(["", "Tokens a second"], [[name, rate] for name, rate in rates.items()])}
+"""
+    best_unary = max(rate for name, rate in rates.items() if "unary" in name)
+    return Section(
+        markdown,
+        [Target("Streaming decode, against a unary call a token", rates[_STEPPED] / best_unary, 100)],
+    )
+
+
+def _stepped(client: Client, steps: list[list[int]], expected: list[str], stop: list[str]) -> float:
+    streams = [client.decode_stream(stop=stop) for _ in range(_SEQUENCES)]
+    seconds, pieces = callers.time_each(lambda ids: client.step_streams(streams, ids), steps)
+    pieces.append([stream.finish() for stream in streams])
+    if ["".join(text) for text in zip(*pieces, strict=True)] != expected:
+        raise SystemExit("the streamed text is not what Decode gives")
+    return _SEQUENCES * _STEPS / sum(seconds[_WARM_STEPS:])
+
+
+async def _tasks(address: str, generations: list[list[int]]) -> float:
+    async def generate(ids: list[int]) -> None:
+        async with await client.decode_stream() as stream:
+            for token in ids[:_STEPS]:
+                await stream.step(token)
+
+    async with AsyncClient(address) as client:
+        started = time.perf_counter()
+        await callers.closed_loop(generate, generations, _SEQUENCES)
+        return _SEQUENCES * _STEPS / (time.perf_counter() - started)
+
+
+async def _unary(address: str, tokens: list[list[int]]) -> float:
+    async with AsyncClient(address) as client:
+        return (await callers.closed_loop(client.decode, tokens, _SEQUENCES))[0]

@@ -1,0 +1,140 @@
+"""Many short requests at once, what each design choice buys, and the sizing that follows."""
+
+import math
+import re
+import struct
+import subprocess
+import time
+from statistics import median
+from typing import Any
+
+import uvloop
+
+from loadtest.bench import callers, contenders
+from loadtest.bench.contenders import CALLERS, SIDECAR, TOKEND, VLLM
+from loadtest.bench.lab import ALL_CORES, WORK, Lab, cpu_seconds
+from loadtest.bench.report import Section, Target, number, ratio, require_same_ids, table
+from loadtest.bench.texts import KB, Fresh, digest
+from tokend_client.proto.wire_pb2 import EncodeRequest
+
+_COALESCED, _UNARY, _TWO_WORKERS = "tokend", "tokend, unary calls", "tokend, two workers"
+_VARIANTS: dict[str, tuple[list[str], dict[str, Any]]] = {
+    _COALESCED: ([], {}),
+    "tokend, batching off": (["--batch-bytes=0"], {}),
+    "tokend, library engine": (["--engine=library"], {}),
+    "tokend, library engine, batching off": (["--engine=library", "--batch-bytes=0"], {}),
+    _UNARY: ([], {"coalesce": False}),
+    _TWO_WORKERS: ([], {"cores": ALL_CORES[:2]}),
+}
+_ROUNDS, _HEADROOM = 5, 0.6
+
+
+def measure(lab: Lab) -> Section:
+    short = {
+        name: uvloop.run(_saturate(lab, TOKEND, 256, *flags, **how))
+        for name, (flags, how) in _VARIANTS.items()
+    }
+    short |= {
+        name: uvloop.run(_saturate(lab, name, 256)) for name in contenders.available(lab) if name != TOKEND
+    }
+    require_same_ids({name: ids for name, (_, _, ids) in short.items()})
+    rates = {name: rate for name, (rate, _, _) in short.items()}
+    native = _from_h2load(lab) if lab.h2load else {}
+    sized = {
+        "256 B, coalesced": short[_COALESCED][1],
+        "256 B, unary": short[_UNARY][1],
+        "4 KB, coalesced": uvloop.run(_saturate(lab, TOKEND, 4 * KB))[1],
+        "128 KB": uvloop.run(_saturate(lab, TOKEND, 128 * KB))[1],
+    }
+    sizing = [[name, 1 / cost, f"{math.ceil(1e6 * cost / _HEADROOM):,}"] for name, cost in sized.items()]
+    rows = [[name, rate, 1e6 * cost] for name, (rate, cost, _) in short.items()]
+    markdown = f"""
+## Many short requests
+
+{CALLERS} asyncio callers in one process, each awaiting one 256 B text after another; the median of
+{_ROUNDS} rounds. tokend's client coalesces them onto a stream, unless the row says unary. With two workers,
+the caller shares its core with them, and is the limit.
+
+{table(["", "Requests a second", "Server CPU a request, µs"], rows)}
+
+Unary calls from `h2load`, 64 in flight, in alternating rounds. It repeats one 256 B text, so these are
+**cache hits**; they measure the cost of a call.
+
+{table(["", "Calls a second"], [[name, rate] for name, rate in native.items()])}
+
+## Sizing
+
+Requests for each second of a worker's CPU, under load. The last column is arithmetic, not a measurement:
+the cores for a million requests a second, with each kept {_HEADROOM:.0%} busy.
+
+{table(["Prompt", "Requests a second a core", "Cores for a million"], sizing)}
+
+One Python caller sends about {number(rates[_COALESCED])} a second at most, so such a load has many callers
+too.
+"""
+    ours = rates[_COALESCED]
+    targets = [
+        Target(
+            "Unary 256 B rate, against an empty handler",
+            ratio(native.get(TOKEND), native.get("empty handler")),
+            0.75,
+        ),
+        Target("Coalesced 256 B rate, against the plain sidecar", ratio(ours, rates.get(SIDECAR)), 15),
+        Target("Coalesced 256 B rate, against `vllm-rs render`", ratio(ours, rates.get(VLLM)), 1),
+    ]
+    return Section(markdown, targets)
+
+
+async def _saturate(lab: Lab, name: str, size: int, *flags: str, **how: Any) -> tuple[float, float, str]:
+    """Requests a second, the server's CPU seconds for each, and a digest of the ids."""
+    fresh = Fresh()
+    count = fresh.left(size) // (_ROUNDS + 1)
+    async with contenders.start(lab, name, *flags, **how) as server:
+        await callers.closed_loop(server.encode, fresh.take(size, count), CALLERS)
+        cpu = cpu_seconds(*server.pids)
+        rates, digests = [], ""
+        for _ in range(_ROUNDS):
+            rate, results = await callers.closed_loop(server.encode, fresh.take(size, count), CALLERS)
+            rates.append(rate)
+            digests += digest(map(contenders.ids_of, results))
+        return median(rates), (cpu_seconds(*server.pids) - cpu) / (count * _ROUNDS), digests
+
+
+def _from_h2load(lab: Lab) -> dict[str, float]:
+    request = EncodeRequest(text=Fresh().take(256, 100)[-1].encode()).SerializeToString()
+    (WORK / "request").write_bytes(struct.pack(">BI", 0, len(request)) + request)
+    calls = 20_000
+
+    def rate(address: str) -> float:
+        headers = ["-H", "content-type: application/grpc", "-H", "te: trailers"]
+        command = [
+            str(lab.h2load),
+            "-n",
+            str(calls),
+            "-c",
+            "4",
+            "-m",
+            "16",
+            "-d",
+            str(WORK / "request"),
+            *headers,
+        ]
+        started = time.perf_counter()
+        output = subprocess.check_output(
+            [*command, f"http://{address}{callers.ENCODE}"], text=True, timeout=120
+        )
+        if not re.search(rf"\b{calls} succeeded", output):
+            raise SystemExit(f"h2load's calls failed:\n{output}")
+        return calls / (time.perf_counter() - started)
+
+    with lab.tokend() as ours, lab.tokend("--batch-bytes=0") as unbatched, lab.empty_server() as empty:
+        addresses = {
+            TOKEND: ours.address,
+            "tokend, batching off": unbatched.address,
+            "empty handler": empty.address,
+        }
+        rounds = [[rate(address) for address in addresses.values()] for _ in range(_ROUNDS)]
+        # gRPC's failures are HTTP successes, so h2load cannot see them.
+        if ours.metric("tokend_requests_total", method="Encode", status="OK") != calls * _ROUNDS:
+            raise SystemExit("tokend refused some of h2load's calls")
+    return {name: median(rates) for name, rates in zip(addresses, zip(*rounds, strict=True), strict=True)}
