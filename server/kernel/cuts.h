@@ -60,16 +60,13 @@ class Cuts {
 #if defined(__x86_64__)
     if (vectorised_) return scan_avx512(text, size, offsets);
 #endif
-    size_t count = 0;
-    for (size_t at = 1; at < size; ++at) {
-      size_t cut = cuts_at(text + at);
-      // One comparison, for "two spaces and then something else".
-      if (uint32_t three = (load<uint32_t>(text + at - 2) ^ 0x202020) << 8; std::rotr(three, 24) - 1 < 0xFF)
-          [[unlikely]]
-        cut |= cuts_after_spaces(text + at);
-      offsets[count] = at, count += cut;
+    uint16_t* out = offsets;
+    for (size_t base = 1; base < size; base += 64) {
+      uint64_t cuts = settle(text + base, mark(text + base));
+      if (size - base < 64) cuts &= (1ull << (size - base)) - 1;
+      for (; cuts; cuts &= cuts - 1) *out++ = base + std::countr_zero(cuts);
     }
-    return count;
+    return out - offsets;
   }
 
   // A cut at or after `from`, or else the end. Needs no margin, and so overlooks cuts at the very edges.
@@ -83,7 +80,13 @@ class Cuts {
   // An ASCII character has a slot of its own. Others share by their low 11 bits, which their last two bytes
   // hold.
   static constexpr size_t kSlots = 128 + 2048;
-  static constexpr uint8_t kAskChars = 2;
+  static constexpr uint8_t kCut = 1, kAskChars = 2, kEndsSpaces = 4;
+  static constexpr uint64_t kSpaces = 0x2020202020202020;
+
+  // What the bytes alone say about 64 positions, a bit for each.
+  struct Marks {
+    uint64_t cuts, ask_chars, ends_spaces;
+  };
 
   static void each_slot(char32_t code, auto visit) {
     if (code >= kAny) {
@@ -118,11 +121,36 @@ class Cuts {
   bool cuts_after_spaces(const char* at) const {
     const char* start = at;
     for (int same = 8; same == 8; start -= same)
-      same = std::countl_zero(load<uint64_t>(start - 8) ^ 0x2020202020202020) / 8;
+      same = std::countl_zero(load<uint64_t>(start - 8) ^ kSpaces) / 8;
     size_t count = at - start;
     // A "▁" on either side would lengthen the run.
     if (start[-1] == kMetaspace.back() || Text(at, 3) == kMetaspace || is_continuation(*at)) return false;
     return count <= kLongestSpaceRun && cut_after_spaces_[count];
+  }
+
+  Marks mark(const char* at) const {
+    uint8_t verdicts[64];
+    const uint8_t* by_bytes = by_bytes_.data();
+#pragma GCC unroll 16
+    for (int i = 0; i < 64; ++i) verdicts[i] = by_bytes[load<uint16_t>(at + i - 1)];
+    for (int i = 0; i < 64; ++i)
+      verdicts[i] |= kEndsSpaces * ((at[i - 2] == ' ') & (at[i - 1] == ' ') & (at[i] != ' '));
+    auto where = [&](uint8_t verdict) {
+      uint64_t bits = 0;
+      // The product gathers the low bit of each of eight bytes in its top byte.
+      for (int i = 0; i < 64; i += 8)
+        bits |= (load<uint64_t>(verdicts + i) / verdict & 0x0101010101010101) * 0x0102040810204080 >> 56 << i;
+      return bits;
+    };
+    return {where(kCut), where(kAskChars), where(kEndsSpaces)};
+  }
+
+  [[gnu::always_inline]] uint64_t settle(const char* at, Marks marks) const {
+    for (uint64_t left = marks.ask_chars; left; left &= left - 1)
+      marks.cuts |= uint64_t(cuts_chars_at(at + std::countr_zero(left))) << std::countr_zero(left);
+    for (uint64_t left = marks.ends_spaces; left; left &= left - 1)
+      marks.cuts |= uint64_t(cuts_after_spaces(at + std::countr_zero(left))) << std::countr_zero(left);
+    return marks.cuts;
   }
 
 #if defined(__x86_64__)
@@ -146,15 +174,11 @@ class Cuts {
       __m512i bit = _mm512_shuffle_epi8(_mm512_set1_epi64(0x8040201008040201), right);
       uint64_t non_ascii = _mm512_movepi8_mask(_mm512_or_si512(left, right));
       uint64_t continuations = _mm512_cmplt_epi8_mask(right, _mm512_set1_epi8(-64));
-      uint64_t cuts = _mm512_test_epi8_mask(bits, bit) & ~non_ascii;
-      for (uint64_t ask = non_ascii & ~continuations; ask; ask &= ask - 1)
-        cuts |= uint64_t(cuts_chars_at(text + base + std::countr_zero(ask))) << std::countr_zero(ask);
       __m512i space = _mm512_set1_epi8(' '), before = _mm512_loadu_si512(text + base - 2);
       uint64_t run_ends = _mm512_cmpeq_epi8_mask(before, space) & _mm512_cmpeq_epi8_mask(left, space) &
                           _mm512_cmpneq_epi8_mask(right, space);
-      for (; run_ends; run_ends &= run_ends - 1)
-        cuts |= uint64_t(cuts_after_spaces(text + base + std::countr_zero(run_ends)))
-                << std::countr_zero(run_ends);
+      uint64_t cuts = settle(
+          text + base, {_mm512_test_epi8_mask(bits, bit) & ~non_ascii, non_ascii & ~continuations, run_ends});
       cuts = _bzhi_u64(cuts, std::min<size_t>(size - base, 64));
 
       for (int half = 0; half < 64; half += 32) {
@@ -168,7 +192,7 @@ class Cuts {
 #endif
 
   Table<uint8_t> joined_;    // A bit for each pair of slots.
-  Table<uint8_t> by_bytes_;  // For each pair of bytes: 0 joined, 1 cut, or kAskChars.
+  Table<uint8_t> by_bytes_;  // For each pair of bytes: kCut, kAskChars, or 0 for joined.
   uint8_t ascii_cuts_[16][128] = {};
   std::bitset<kLongestSpaceRun + 1> cut_after_spaces_;
   bool vectorised_ = false;

@@ -9,7 +9,7 @@ KERNEL_BUILD := build/kernel
 KERNEL_HEADERS := $(wildcard server/kernel/*.h)
 SANITIZE := -std=c++20 -O1 -g1 -pthread -fno-omit-frame-pointer -fsanitize=address,undefined \
 	-fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
-FUZZ := $(KERNEL_BUILD)/fuzzer -max_len=400 -artifact_prefix=$(KERNEL_BUILD)/ -print_final_stats=1
+FUZZ := $(KERNEL_BUILD)/fuzzer -max_len=160 -len_control=0 -artifact_prefix=$(KERNEL_BUILD)/ -print_final_stats=1
 
 .PHONY: fuzz test-sanitized
 
@@ -30,7 +30,7 @@ fuzz: $(KERNEL_BUILD)/fuzzer ## Fuzz the kernel against a plain reference for FU
 # Python does not free everything at exit, so leaks are left to the fuzzer.
 test-sanitized: | $(VENV_READY) ## Test the kernel under ASan and UBSan
 	$(MAKE) -f $(firstword $(MAKEFILE_LIST)) -j2 $(KERNEL_BUILD)/fuzzer $(KERNEL_BUILD)/_native.so
-	$(FUZZ) -seed=1 -runs=2000 -len_control=0 -verbosity=0
+	$(FUZZ) -seed=1 -runs=3000 -verbosity=0
 	rm -rf $(KERNEL_BUILD)/tokend
 	cp -R server/tokend $(KERNEL_BUILD)/
 	rm -f $(KERNEL_BUILD)/tokend/text/kernel/*.so

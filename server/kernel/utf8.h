@@ -16,16 +16,17 @@ inline constexpr Text kMetaspace = "\xE2\x96\x81";
 inline constexpr char32_t kMetaspaceChar = 0x2581;
 
 inline bool is_continuation(uint8_t byte) { return (byte & 0xC0) == 0x80; }
-inline size_t char_length(uint8_t lead) { return 1 + (lead >= 0xC0) + (lead >= 0xE0) + (lead >= 0xF0); }
+// The constant lists the lengths by the top four bits of the first byte.
+inline size_t char_length(uint8_t lead) { return 0x4322111111111111 >> (lead >> 4) * 4 & 15; }
 
 // Returns the character at `at`, and moves `at` past it.
 inline char32_t read_char(Text text, size_t& at) {
   uint8_t lead = text[at++];
   if (lead < 0x80) return lead;
-  size_t length = char_length(lead);
-  char32_t code = lead & (0x7F >> length);
-  while (--length) code = code << 6 | (text[at++] & 0x3F);
-  return code;
+  char32_t code = (lead & 0x1F) << 6 | (text[at++] & 0x3F);
+  if (lead < 0xE0) return code;
+  code = (code << 6 | (text[at++] & 0x3F)) & 0xFFFF;
+  return lead < 0xF0 ? code : code << 6 | (text[at++] & 0x3F);
 }
 
 // Returns the character that ends at `at`, and moves `at` to its start.

@@ -21,6 +21,7 @@ STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 # Caches that evict and collide all the time, seams every few characters, and the portable scan.
 CRAMPED = {"cache_bytes": 512, "merge_window": 3, "share_bytes": 16, "vectorised": False}
+TUNINGS = {"usual": {}, "portable": {"vectorised": False}, "cramped": CRAMPED}
 
 
 def decoders(*steps):
@@ -64,8 +65,12 @@ def real(name):
 
 
 @functools.cache
-def real_kernel(name, cramped=False):
-    return KernelEngine(real(name)[0], **(CRAMPED if cramped else {}))
+def _built(name, tuning):
+    return KernelEngine(real(name)[0], **TUNINGS[tuning])
+
+
+def real_kernel(name, tuning="usual"):
+    return _built(name, tuning)
 
 
 def encode(engine, texts, add=False, split=False, threads=1):

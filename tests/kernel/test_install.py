@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -8,11 +9,16 @@ from pathlib import Path
 
 import pytest
 
+from tests.tokenizer_files import missing
+
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
 def project(tmp_path):
+    for package in ("setuptools", "pybind11"):
+        if not importlib.util.find_spec(package):
+            missing(f"{package} is not installed")
     ignored = shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__", "build")
     for folder in ("server", "client"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=ignored)
@@ -42,6 +48,6 @@ def test_the_sdist_has_all_of_the_kernels_source(project):
     sdist, _ = build(project, "build_sdist")
     with tarfile.open(sdist) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
-    sources = {str(path.relative_to(ROOT)) for path in (ROOT / "server/kernel").glob("*.[hc]*")}
+    sources = {str(path.relative_to(ROOT)) for path in (ROOT / "server/kernel").glob("[a-z]*.*")}
     assert "server/kernel/binding.cpp" in sources
-    assert sources - {"server/kernel/.clang-format"} <= packed
+    assert sources <= packed

@@ -3,14 +3,30 @@ import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.kernel.engines import assert_same_ids, assert_same_text, encode, real, real_kernel
-from tests.tokenizer_files import corpus
-from tokend.text.engine import pack_ids, view_ids
+from tests.kernel.engines import (
+    BYTE_FALLBACK,
+    FUSE,
+    RESTORE,
+    STRIP,
+    assert_same_ids,
+    assert_same_text,
+    decoders,
+    encode,
+    real,
+    real_kernel,
+)
+from tests.tokenizer_files import corpus, folder
+from tokend.text.engine import pack_ids
+from tokend.text.engine_choice import choose_engine
 from tokend.text.kernel.engine import KernelEngine
+from tokend.text.library import LibraryEngine
+from tokend.text.sources import TOKENIZER
+from tokend.text.spec import Spec, parse_object
 
 each_model = pytest.mark.parametrize("name", ["demo", "mistral", "gemma3"])
 PLAIN = [(True, False)]
@@ -54,22 +70,22 @@ def test_known_ids(name, text, ids):
 @each_model
 @pytest.mark.parametrize("kind", ["prose", "code", "multilingual"])
 def test_corpus(name, kind):
-    text, library = corpus(kind).encode(), real(name)[1]
-    [expected] = encode(library, [text])
-    for kernel, threads in ((real_kernel(name), 1), (real_kernel(name), 5)):
-        assert view_ids(encode(kernel, [text], threads=threads)[0]) == view_ids(expected)
-    portable = KernelEngine(real(name)[0], vectorised=False)
+    text, library, kernel = corpus(kind), real(name)[1], real_kernel(name)
+    texts = [text[start : start + 50_000] for start in range(0, len(text), 50_000)]
+    assert_same_ids(kernel, library, texts, flags=PLAIN)
+    assert_same_text(kernel, library, encode(kernel, texts[::8]))
+    assert_same_ids(kernel, library, [text[:600_000]], threads=5, flags=PLAIN)
+    portable = real_kernel(name, "portable")
     assert not portable.vectorised
-    assert view_ids(encode(portable, [text])[0]) == view_ids(expected)
-    assert_same_text(portable, library, [expected[:1_000_000]])
+    assert_same_ids(portable, kernel, texts, flags=PLAIN)
 
 
 @each_model
 @settings(max_examples=150)
 @given(texts=st.lists(awkward_text, max_size=6))
 def test_awkward_text(name, texts):
-    for cramped in (False, True):
-        assert_same_ids(real_kernel(name, cramped), real(name)[1], texts, threads=2)
+    for tuning in ("usual", "cramped"):
+        assert_same_ids(real_kernel(name, tuning), real(name)[1], texts, threads=2)
 
 
 @each_model
@@ -80,8 +96,8 @@ def test_every_depth_of_indentation(name):
         for before in ("", ">", "▁", "\n")
         for after in ("", "return", "</", "▁x", "語")
     ]
-    for cramped in (False, True):
-        assert_same_ids(real_kernel(name, cramped), real(name)[1], texts, flags=PLAIN)
+    for tuning in ("usual", "cramped"):
+        assert_same_ids(real_kernel(name, tuning), real(name)[1], texts, flags=PLAIN)
 
 
 @each_model
@@ -143,8 +159,8 @@ def test_invalid_utf8_fails_alone_and_names_its_position(name):
         for fault in faults
         for text in (before + fault, before, before + fault + b" and \xfe")
     ]
-    for cramped in (False, True):
-        assert_same_ids(real_kernel(name, cramped), real(name)[1], texts, threads=3, flags=PLAIN * 2)
+    for tuning in ("usual", "cramped"):
+        assert_same_ids(real_kernel(name, tuning), real(name)[1], texts, threads=3, flags=PLAIN * 2)
 
 
 @pytest.mark.parametrize("cache_bytes", [512, 1 << 20])
@@ -159,7 +175,7 @@ def test_more_threads_than_caches(cache_bytes):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_can_spread_a_text():
-    kernel, text = real_kernel("demo", cramped=True), "Hello, world. " * 100
+    kernel, text = real_kernel("demo", "cramped"), "Hello, world. " * 100
     expected = encode(kernel, [text], threads=2)
     if (child := os.fork()) == 0:
         try:
@@ -175,3 +191,14 @@ def test_misuse_raises():
         kernel.encode(["text"], add_special_tokens=True, split_special_tokens=False)
     with pytest.raises(ValueError, match="multiple of 4"):
         kernel.decode([b"\1\0\0"], skip_special_tokens=True)
+
+
+def test_gemma3_vocabulary_under_the_decoder_reported_for_gemma_4():
+    tokenizer = (folder("gemma3") / TOKENIZER).read_bytes()
+    sections = parse_object(tokenizer, TOKENIZER, msgspec.Raw)
+    sections["decoder"] = decoders(RESTORE, BYTE_FALLBACK, FUSE, STRIP)
+    spec = Spec.parse({TOKENIZER: msgspec.json.encode(sections)})
+    library = LibraryEngine(spec)
+    kernel, _ = choose_engine(spec, library, "kernel")
+    assert kernel.decode(encode(kernel, [" a b"]), skip_special_tokens=True) == [b"a b"]
+    assert_same_text(kernel, library, encode(kernel, [a + b for a in AWKWARD for b in AWKWARD], add=True))

@@ -36,7 +36,7 @@ struct Reference {
   }
 
   static std::string replaced(std::string text, Text from, Text to) {
-    for (size_t at; (at = text.find(from)) != kNowhere;) text.replace(at, from.size(), to);
+    for (size_t at = 0; (at = text.find(from, at)) != kNowhere;) text.replace(at, from.size(), to);
     return text;
   }
 

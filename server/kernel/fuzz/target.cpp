@@ -97,19 +97,20 @@ struct Subject {
   std::unique_ptr<Kernel> kernel;
 };
 
-// Most bytes stand for a character that the tokenizer cares about. Some repeat it, and some are themselves.
+// Most bytes stand for a character that the tokenizer cares about. A few repeat text, and one quotes raw
+// bytes.
 std::string to_text(Text input) {
   std::string text, last = " ";
-  for (size_t i = 0; i < input.size() && text.size() < 20000; ++i) {
+  for (size_t i = 0; i < input.size() && text.size() < 9000; ++i) {
     uint8_t byte = input[i];
-    if (byte < 0xE0) {
+    if (byte < 0xF6) {
       text += last = byte % 14 < kCharacters.size() ? kCharacters[byte % 14] : " ";
-    } else if (byte < 0xF0) {
+    } else if (byte < 0xFE) {
       for (int count = 1 << byte % 8; count--;) text += last;
-    } else if (byte == 0xF0) {
+    } else if (byte == 0xFE) {
       text += std::string(text);
     } else if (++i < input.size()) {
-      text += input[i];
+      text += input.substr(i, 3), i += 2;
     }
   }
   return text;
