@@ -84,7 +84,7 @@ class Cases:
     def conversations(self, count: int, tokens: int, turns: int, turn_tokens: int) -> list[list[ChatCase]]:
         if not self.model.chat_templates:
             raise StartupError(
-                f"{self.model.name} has no chat template; choose another tokenizer, or a scenario without chats"
+                f"{self.model.name} has no chat template; choose another, or a scenario without chats"
             )
         growth = turn_tokens if turns > 1 else None
         items = self._generate(count=count, tokens=tokens, chat=True, turns=turns, turn_tokens=growth)

@@ -10,7 +10,7 @@ import grpc
 
 from tokend_client import errors, results, sequences
 from tokend_client.connections import SURVEY_TIMEOUT, Connection, Survey
-from tokend_client.core import ClientCore
+from tokend_client.core import PROBE_AFTER_FAILURES, ClientCore
 from tokend_client.deadlines import Deadlines
 from tokend_client.duplex import AsyncDuplex
 from tokend_client.errors import DeadlineExceeded, TokendError
@@ -217,7 +217,17 @@ class AsyncClient(ClientCore):
                     self._deadlines.forget(waiter)
             except TokendError as error:
                 failures += 1
+                if failures >= PROBE_AFTER_FAILURES and isinstance(error, errors.Unavailable):
+                    error = await self._refusal(operation, deadline) or error
                 await asyncio.sleep(self._retry_delay(error, failures, deadline))
+
+    async def _refusal(self, operation: Operation, deadline: float) -> TokendError | None:
+        with contextlib.suppress(TokendError):
+            try:
+                await self._call_directly(*self._probe(operation, deadline))
+            except errors.WRONG_SETTINGS as refusal:
+                return refusal
+        return None
 
     def _start_survey(self, survey: Survey) -> None:
         async def run() -> None:

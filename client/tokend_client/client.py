@@ -13,7 +13,7 @@ import grpc
 
 from tokend_client import errors, results, sequences
 from tokend_client.connections import SURVEY_TIMEOUT, Connection, Survey
-from tokend_client.core import ClientCore
+from tokend_client.core import PROBE_AFTER_FAILURES, ClientCore
 from tokend_client.duplex import ThreadDuplex
 from tokend_client.errors import TokendError
 from tokend_client.ids import Ids, pack_ids
@@ -187,7 +187,17 @@ class Client(ClientCore):
                 return _wait(waiter, deadline, self._submit(operation, waiter).abandon)
             except TokendError as error:
                 failures += 1
+                if failures >= PROBE_AFTER_FAILURES and isinstance(error, errors.Unavailable):
+                    error = self._refusal(operation, deadline) or error
                 time.sleep(self._retry_delay(error, failures, deadline))
+
+    def _refusal(self, operation: Operation, deadline: float) -> TokendError | None:
+        with contextlib.suppress(TokendError):
+            try:
+                self._call_directly(*self._probe(operation, deadline))
+            except errors.WRONG_SETTINGS as refusal:
+                return refusal
+        return None
 
     def _start_survey(self, survey: Survey) -> None:
         def run() -> None:

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from tokend_client import errors
-from tokend_client.connections import Connection, Connections, Survey, Tls
+from tokend_client.connections import SURVEY_TIMEOUT, Connection, Connections, Survey, Tls
 from tokend_client.duplex import AsyncDuplex, Conversation, Headers, ThreadDuplex, Waiter
 from tokend_client.errors import FingerprintMismatch, InvalidArgument, TokendError, Unavailable
 from tokend_client.pipeline import MAX_REQUEST_BYTES, Pipeline
@@ -20,6 +20,8 @@ C = TypeVar("C", bound=Conversation)
 
 # Other connections are probably fine, so the first retries do not wait. The last delay repeats.
 _RETRY_DELAYS = (0, 0, 0.01, 0.03, 0.1, 0.2, 0.4, 0.8, 1.0)
+# A stream that breaks this often in a row may have been refused, with the reason lost on the way.
+PROBE_AFTER_FAILURES = 3
 
 
 class ClientCore(ABC):
@@ -118,6 +120,14 @@ class ClientCore(ABC):
             conversation, connection.stream(method), self._headers, self._address
         )
         return conversation
+
+    def _probe(self, operation: Operation, deadline: float) -> tuple[str, bytes, float, None]:
+        """A unary call that fails for the same reasons as opening the operation's stream.
+
+        Some proxies pass on only the reset of a refused stream, and not its status.
+        """
+        request = self._requests.decode((), True, operation.states[0]._model)
+        return "Decode", request, min(deadline, monotonic() + SURVEY_TIMEOUT), None
 
     def _deadline(self, timeout: float | None) -> float:
         return monotonic() + (self._timeout if timeout is None else timeout)

@@ -49,6 +49,8 @@ class Unavailable(TokendError, ConnectionError):
     code = grpc.StatusCode.UNAVAILABLE
 
 
+# What no call with these settings gets past.
+WRONG_SETTINGS = (ModelNotFound, FingerprintMismatch, Unauthenticated)
 _BY_NUMBER = {kind.code.value[0]: kind for kind in TokendError.__subclasses__()}
 # What a call gets when a server, or a proxy's back end, goes away under it.
 _CUT_OFF = ("RST_STREAM", "Stream removed", "Internal error from Core")

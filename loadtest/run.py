@@ -1,0 +1,78 @@
+"""`python -m loadtest.run [SOURCE...] [flags]`: starts a server, and runs locust against it."""
+
+import argparse
+import itertools
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from loadtest.server import Server
+
+_ROOT = Path(__file__).parent.parent
+_LOCUST = [sys.executable, "-m", "locust", "--locustfile", str(_ROOT / "loadtest" / "locustfile.py")]
+# Flags given later override these.
+_DEFAULTS = ["--users", "16", "--spawn-rate", "100", "--stop-timeout", "30"]
+# Locust would otherwise listen on every interface.
+_LOOPBACK = ["--web-host", "127.0.0.1", "--master-bind-host", "127.0.0.1"]
+_HEADLESS = ["--headless", "--only-summary", "--run-time", "30s"]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m loadtest.run",
+        usage="%(prog)s [SOURCE...] [flags]",
+        description="Serves the sources, and runs locust against the first (by default the demo tokenizer).",
+        epilog="Other flags go to locust; list them with: locust -f loadtest/locustfile.py --help",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--server-workers", type=int, default=1, metavar="N", help="Default: 1.")
+    parser.add_argument("--server-args", default="", metavar="'FLAGS'", help="More flags for `tokend serve`.")
+    parser.add_argument("--web", action="store_true", help="Serve locust's web UI, and run until Ctrl-C.")
+    parser.add_argument(
+        "--html", type=Path, default=_ROOT / "build" / "loadtest.html", metavar="FILE", help="The report."
+    )
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    sources = list(itertools.takewhile(lambda argument: not argument.startswith("-"), arguments))
+    options, for_locust = _parser().parse_known_args(arguments[len(sources) :])
+    sources = sources or ["demo"]
+    options.html.parent.mkdir(parents=True, exist_ok=True)
+    options.html.unlink(missing_ok=True)
+    try:
+        # In a session of its own, so that Ctrl-C stops locust first and its last calls do not fail.
+        server = Server(
+            *sources,
+            *shlex.split(options.server_args),
+            workers=options.server_workers,
+            start_new_session=True,
+        )
+    except RuntimeError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    with server:
+        target = ["--host", server.address, "--source", sources[0], "--html", str(options.html)]
+        command = [
+            *_LOCUST,
+            *_DEFAULTS,
+            *_LOOPBACK,
+            *([] if options.web else _HEADLESS),
+            *target,
+            *for_locust,
+        ]
+        path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
+        with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}) as locust:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends it to locust too.
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                signal.signal(number, lambda *_: locust.terminate())
+    if options.html.exists():
+        print(f"The report is in {options.html}")
+    return locust.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

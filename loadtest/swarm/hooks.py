@@ -1,0 +1,137 @@
+"""What happens around a locust test: its flags, its set-up, and its verdict."""
+
+import logging
+import math
+from argparse import ArgumentTypeError
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any
+
+import gevent
+import locust.stats
+from locust.env import Environment
+from locust.exception import StopTest
+from locust.runners import MasterRunner, WorkerRunner
+
+from loadtest.swarm.user import Frontend, WrongReply
+from loadtest.swarm.workload import SCENARIOS, Recipe, Workload, prepare
+from tokend.errors import StartupError
+from tokend_client import Client
+
+logger = logging.getLogger(__name__)
+
+
+def install() -> None:
+    # By default percentiles are in whole milliseconds, and many replies take less than one.
+    locust.stats.bucket_response_time = _two_digits  # type: ignore[assignment]
+    events: Any = locust.events
+    events.init_command_line_parser.add_listener(_add_flags)
+    events.init.add_listener(_prepare_early)
+    events.test_start.add_listener(_start)
+    events.quitting.add_listener(_judge)
+
+
+def _two_digits(milliseconds: float) -> float:
+    return float(f"{milliseconds:.2g}")
+
+
+def _amount(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise ArgumentTypeError(f"{text} is not a number from 0 up")
+    return float(text)
+
+
+def _count(text: str) -> int:
+    if int(text) < 1:
+        raise ArgumentTypeError(f"{text} is not a count from 1 up")
+    return int(text)
+
+
+def _add_flags(parser: Any) -> None:
+    group = parser.add_argument_group("tokend")
+
+    def add(flag: str, default: object, kind: object, description: str, **more: Any) -> None:
+        shown = f" Default: {default}." if default != "" else ""
+        group.add_argument(flag, default=default, type=kind, help=description + shown, **more)
+
+    add("--scenario", "mix", str, "What to send.", choices=list(SCENARIOS))
+    add("--rate", 0.0, _amount, "Open-loop arrivals a second for each user. 0 means closed-loop.")
+    add("--source", "demo", str, "The tokenizer that the server has, to check replies against.")
+    add("--model", "", str, "Its name on the server, if it is not the first.")
+    add("--corpus", "", str, "A text file to draw prompts from.")
+    add("--seed", 0, int, "For the prompts.")
+    add("--prompts", 256, _count, "Different short prompts, streams and turns, in each process.")
+    add("--long-prompts", 16, _count, "Different long prompts, in each process.")
+    add("--short-tokens", 128, _count, "Ids in a short prompt.")
+    add("--long-tokens", 32_000, _count, "Ids in a long prompt.")
+    add("--agent-tokens", 2000, _count, "Ids in the first turn of a conversation.")
+    add("--agent-turns", 16, _count, "Turns in a conversation.")
+    add("--agent-turn-tokens", 500, _count, "Ids that each turn adds.")
+    add("--stream-tokens", 64, _count, "About how many ids a stream decodes.")
+    add("--token-interval-ms", 10.0, _amount, "Between the steps of a stream.")
+    add("--max-p99-ms", 1000.0, _amount, "Fail if any kind of call has a higher p99.")
+    add(
+        "--max-error-percent",
+        0.0,
+        _amount,
+        "Fail if more of any kind of call fail. A wrong reply always does.",
+    )
+
+
+def _workload(environment: Environment) -> Workload:
+    values = {field.name: getattr(environment.parsed_options, field.name) for field in fields(Recipe)}
+    if isinstance(environment.runner, WorkerRunner):
+        values["seed"] += environment.runner.worker_index
+    workload = prepare(Recipe(**values))
+    # Timers count from the event loop's last turn, which would take this time out of the run.
+    gevent.get_hub().loop.update_now()
+    return workload
+
+
+def _prepare_early(environment: Environment, **_: object) -> None:
+    """Before the run's timer starts. `_start` finds the work done, unless the flags have changed since."""
+    if not isinstance(environment.runner, MasterRunner):
+        try:
+            _workload(environment)
+        except StartupError as error:
+            raise SystemExit(f"Error: {error}") from None
+
+
+def _start(environment: Environment, **_: object) -> None:
+    if isinstance(environment.runner, MasterRunner):
+        return
+    try:
+        Frontend.workload = _workload(environment)
+    except StartupError as error:
+        raise StopTest(str(error)) from None
+    if hasattr(Frontend, "tokend"):
+        Frontend.tokend.close()
+    options: Any = environment.parsed_options
+    Frontend.tokend = Client(environment.host or Frontend.host, model=options.model)
+
+
+def _judge(environment: Environment, **_: object) -> None:
+    if not isinstance(environment.runner, WorkerRunner):
+        misses = list(_misses(environment))
+        for miss in misses:
+            logger.error("Failed: %s", miss)
+        environment.process_exit_code = 1 if misses else 0
+
+
+def _misses(environment: Environment) -> Iterator[str]:
+    options: Any = environment.parsed_options
+    stats = environment.stats
+    if options.headless and not stats.total.num_requests:
+        yield "no call finished; check the server's address, and the length of the run"
+    if environment.runner and environment.runner.exceptions:
+        yield "the load test itself raised an exception; see above"
+    if wrong := sum(e.occurrences for e in stats.errors.values() if WrongReply.__name__ in repr(e.error)):
+        yield f"{wrong} replies were wrong"
+    for entry in stats.entries.values():
+        p99, failed = entry.get_response_time_percentile(0.99), 100 * entry.fail_ratio
+        logger.info("%s: p50 %g ms, p99 %g ms", entry.name, entry.get_response_time_percentile(0.5), p99)
+        if p99 > options.max_p99_ms:
+            yield f"{entry.name} has a p99 of {p99:g} ms, over --max-p99-ms {options.max_p99_ms:g}"
+        if failed > options.max_error_percent:
+            limit = f"--max-error-percent {options.max_error_percent:g}"
+            yield f"{failed:.3g}% of {entry.name} calls failed, over {limit}"

@@ -1,0 +1,50 @@
+"""Faults that the clients meet outside the scenarios."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from loadtest.server import Server
+from tokend_client import AsyncClient, Client, FingerprintMismatch
+
+
+def test_a_closed_client_leaves_nothing_for_the_next_event_loop(caplog):
+    async def close_with_open_streams(address):
+        async with AsyncClient(address) as client:
+            await asyncio.gather(*(client.encode("Hello") for _ in range(8)), client.decode_stream([5]))
+
+    with Server() as server:
+        for _ in range(10):
+            asyncio.run(close_with_open_streams(server.address))
+    assert [record.getMessage() for record in caplog.records] == []
+
+
+@pytest.fixture
+def proxy_that_loses_stream_statuses():
+    def stream(_requests, context):
+        context.abort(grpc.StatusCode.CANCELLED, "RST_STREAM")
+
+    def unary(_request, context):
+        context.abort(grpc.StatusCode.FAILED_PRECONDITION, "other files")
+
+    methods = {
+        "DecodeStream": grpc.stream_stream_rpc_method_handler(stream),
+        "Decode": grpc.unary_unary_rpc_method_handler(unary),
+    }
+    server = grpc.server(
+        ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler("tokend.v1.Tokenizer", methods)]
+    )
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    yield f"127.0.0.1:{port}"
+    server.stop(0).wait()
+
+
+async def test_a_refused_stream_gives_its_reason_through_a_proxy(proxy_that_loses_stream_statuses):
+    with Client(proxy_that_loses_stream_statuses) as client, pytest.raises(FingerprintMismatch):
+        client.decode_stream()
+    async with AsyncClient(proxy_that_loses_stream_statuses) as client:
+        with pytest.raises(FingerprintMismatch):
+            await client.decode_stream()
