@@ -25,7 +25,8 @@ MIRROR = (
 def server(tmp_path_factory):
     mirror = edited_copy(tmp_path_factory.mktemp("mirror"), config={"model_max_length": 4096})
     (mirror / "chat_template.jinja").write_text(MIRROR)
-    with Server("demo", f"org/mirror={mirror}") as server:
+    limits = ["--max-decode-ids", 1 << 19, "--max-batch-items", 100, "--max-chat-messages", 100]
+    with Server("demo", f"org/mirror={mirror}", *limits) as server:
         yield server
     assert not [line for line in server.logs if line["level"] == "error"]
 
@@ -59,7 +60,7 @@ def test_tokenize_and_detokenize(http):
 
 
 def test_a_long_prompt_goes_there_and_back(http):
-    text = " ".join(map(str, range(200_000)))
+    text = " ".join(map(str, range(60_000)))
     tokens = post(http, "/tokenize", prompt=text, add_special_tokens=False)["tokens"]
     assert tokens == ids(text, special=False)
     assert post(http, "/detokenize", tokens=tokens)["prompt"] == text
@@ -211,16 +212,16 @@ def test_a_field_is_refused_by_name(http, path, body, field):
         ("/tokenize", b'{"x": ' + b"[" * 100_000, "--max-json-depth"),
         (CHAT, b'{"messages": ' + b"[" * 70 + b"]" * 70 + b"}", "--max-json-depth"),
         (CHAT, b'{"messages": [' + b"{}," * 1_000_000 + b"{}]}", "number of JSON values"),
-        (CHAT, {"messages": HI * 20_000}, "--max-chat-messages"),
+        (CHAT, {"messages": HI * 101}, "--max-chat-messages"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (CHAT, {"messages": [{"role": "pirate", "content": "a"}]}, "Roles are"),
         (CHAT, {"messages": [7, {"role": "developer"}]}, "must be an object"),
         (CHAT, {"messages": HI, "continue_final_message": True, "add_generation_prompt": True}, "both"),
-        (COMPLETION, {"prompt": [""] * 20_000}, "--max-batch-items"),
-        (COMPLETION, {"prompt": [[1]] * 20_000}, "--max-batch-items"),
+        (COMPLETION, {"prompt": [""] * 101}, "--max-batch-items"),
+        (COMPLETION, {"prompt": [[1]] * 101}, "--max-batch-items"),
         (COMPLETION, {"prompt": [1, 10**6]}, "id 1000000 at position 1"),
         ("/detokenize", {"tokens": [1, 10**6]}, "id 1000000 at position 1"),
-        ("/detokenize", b'{"tokens": [' + b"1," * (4 << 20) + b"1]}", "--max-decode-ids"),
+        ("/detokenize", b'{"tokens": [' + b"1," * (1 << 19) + b"1]}", "--max-decode-ids"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
