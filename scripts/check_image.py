@@ -165,7 +165,6 @@ def check_plain(container: Container, client: Client) -> None:
     check("the kernel serves the demo tokenizer", client.info().models[0].engine == "kernel")
     count = container.execute("tokend", "count", TEXT).stdout
     check("TCP and the shared socket agree", count.strip() == str(client.count(TEXT)))
-    print("size:", run("du", "-sh", container.root / "opt/tokend", container.root))
 
 
 def check_baked(client: Client) -> None:

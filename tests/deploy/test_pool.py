@@ -28,7 +28,11 @@ def pool():
 
 @pytest.fixture(scope="module")
 def replicas(pool):
-    return [pool.start_replica("--max-connection-age=2", workers=workers) for workers in (1, 1, 2)]
+    return [
+        pool.start_replica(),
+        pool.start_replica(),
+        pool.start_replica("--max-connection-age=2", workers=2),
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +103,8 @@ def encode_concurrently(client):
 
 def test_calls_spread_over_every_replica(address_of, replicas):
     with connected(address_of(replicas), replicas) as client:
-        assert min(shares(replicas, lambda: encode_checked(client, 150), method="Encode")) >= 30
+        # A replica misses its turns while it reconnects, so a round may have to be repeated.
+        wait_until(lambda: min(shares(replicas, lambda: encode_checked(client, 90), method="Encode")) >= 25)
 
 
 def test_streams_long_prompts_and_errors_get_through(address_of, replicas):
@@ -166,8 +171,9 @@ def test_a_draining_replica_loses_its_calls_and_hands_on_its_streams(address_of,
 
 
 def test_a_new_replica_is_found(address_of, replicas, pool):
-    with connected(address_of(replicas[:2]), replicas[:2]) as client:
-        pool.members.append(replicas[2])
+    """The last replica's --max-connection-age is what makes the client look again."""
+    with connected(address_of(replicas[1:]), replicas[1:]) as client:
+        pool.members.append(replicas[0])
         assert wait_until(lambda: reaches_all(client, replicas))
 
 
@@ -179,8 +185,10 @@ def test_haproxy_reaches_every_worker_and_carries_http(pool, replicas):
         return [two_workers.metric("tokend_worker_requests_total", worker=worker) for worker in "01"]
 
     before = by_worker()
-    with pool.haproxy() as (grpc, http), Client(grpc, connections=24) as client:
+    with pool.haproxy() as (grpc, http), connected(grpc, [two_workers], connections=24) as client:
         encode_checked(client, 48)
         assert all(after > earlier for after, earlier in zip(by_worker(), before, strict=True))
-        with urllib.request.urlopen(f"http://{http}/healthz", timeout=10) as reply:
-            assert reply.status == 200
+        body, headers = json.dumps({"prompt": TEXT}).encode(), {"content-type": "application/json"}
+        request = urllib.request.Request(f"http://{http}/tokenize", body, headers)
+        with urllib.request.urlopen(request, timeout=10) as reply:
+            assert json.load(reply)["tokens"] == ids_of(TEXT)
