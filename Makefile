@@ -45,13 +45,14 @@ constraints: $(VENV)/.test $(VENV)/.lint $(VENV)/.loadtest ## Pin the versions t
 	$(PYTHON) -m pip freeze --exclude-editable > constraints.txt
 
 include server/kernel/kernel.mk
+test-sanitized build/kernel/_native.so: | $(VENV)/.test
 
 $(PYTHON):
 	@$(SYSTEM_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "tokend needs Python 3.11 or later; name one with: make SYSTEM_PYTHON=python3.11"; exit 1; }
 	$(SYSTEM_PYTHON) -m venv $(VENV)
 
-$(VENV_READY): pyproject.toml setup.py $(wildcard server/kernel/*.cc server/kernel/*.cpp server/kernel/*.h) | $(PYTHON)
+$(VENV_READY): pyproject.toml setup.py $(wildcard server/kernel/*.cpp server/kernel/*.h) | $(PYTHON)
 	@echo "Installing tokend in $(VENV)..."
 	@$(INSTALL) -c constraints.txt -e .
 	@touch $@

@@ -1,0 +1,87 @@
+"""What users install, built from a copy of the source and run outside it."""
+
+import ast
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.serving import Server
+from tests.tokenizer_files import reference
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["text", "scheduling", "transport", "process"]
+
+
+@pytest.fixture
+def source(tmp_path):
+    junk = shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "__pycache__")
+    return shutil.copytree(ROOT, tmp_path / "source", ignore=junk)
+
+
+def install(source, target, **environment):
+    pip = [sys.executable, "-m", "pip", "install", "--verbose", "--no-deps", "--no-build-isolation"]
+    command = [
+        "env",
+        *(f"{name}={value}" for name, value in environment.items()),
+        *pip,
+        "--target",
+        target,
+        source,
+    ]
+    return subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ).stdout
+
+
+def isolated(target):
+    """A Python that has the dependencies, but not this checkout: without `site`, no editable install applies."""
+    paths = [str(target), *(path for path in sys.path if path.endswith("site-packages"))]
+    return {
+        "command": [sys.executable, "-S", "-m", "tokend"],
+        "env": {"PYTHONPATH": ":".join(paths)},
+        "cwd": target,
+    }
+
+
+@pytest.mark.parametrize(
+    ("compiler", "engine"), [({}, "kernel"), ({"CC": "false", "CXX": "false"}, "library")]
+)
+def test_an_installed_server_runs_with_or_without_a_compiler(source, tmp_path, compiler, engine):
+    output = install(source, tmp_path / "site", **compiler)
+    shutil.rmtree(source)
+    assert ("kernel was not built" in output) == (engine == "library")
+    with Server(**isolated(tmp_path / "site")) as server, server.client() as client:
+        assert client.info().models[0].engine == engine
+        assert client.encode("Hello world").ids == reference("demo").encode("Hello world").ids
+        assert client.encode_chat([{"role": "user", "content": "Hi"}]).ids[0] == 2
+
+
+def imports_of(folder):
+    for path in folder.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield node.module
+
+
+def test_the_client_stands_alone(source, tmp_path):
+    install(source / "client", tmp_path / "site", CC="false", CXX="false")
+    assert (tmp_path / "site" / "tokend_client" / "proto" / "wire_pb2.pyi").exists()
+    needed = {name.split(".")[0] for name in imports_of(tmp_path / "site")} - sys.stdlib_module_names
+    assert needed == {"google", "grpc", "tokend_client"}
+
+
+@pytest.mark.parametrize("layer", LAYERS[:-1])
+def test_layers_import_only_downwards(layer):
+    forbidden = [f"tokend.{higher}" for higher in LAYERS[LAYERS.index(layer) + 1 :]]
+    if layer != "transport":
+        forbidden += ["grpc", "google", "socket", "tokend_client", "uvicorn"]
+    if layer == "text":
+        forbidden += ["asyncio"]
+    assert not [
+        name for name in imports_of(ROOT / "server" / "tokend" / layer) if name.startswith(tuple(forbidden))
+    ]
