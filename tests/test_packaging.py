@@ -37,7 +37,7 @@ def install(source, target, **environment):
 
 
 def isolated(target):
-    """A Python that has the dependencies, but not this checkout: without `site`, no editable install applies."""
+    """A Python with the dependencies but not this checkout: without `site`, no editable install applies."""
     paths = [str(target), *(path for path in sys.path if path.endswith("site-packages"))]
     return {
         "command": [sys.executable, "-S", "-m", "tokend"],

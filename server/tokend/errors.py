@@ -5,6 +5,9 @@ to that caller alone, never to a log or a metric.
 """
 
 from enum import Enum
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class StartupError(Exception):
@@ -84,6 +87,13 @@ class Draining(RequestError):
 
 class Unauthenticated(RequestError):
     status = Status.UNAUTHENTICATED
+
+
+def checked(result: T | RequestError) -> T:
+    """One item's result from a batch, or its error raised."""
+    if isinstance(result, RequestError):
+        raise result
+    return result
 
 
 def status_of(error: BaseException) -> Status:

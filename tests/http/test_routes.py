@@ -9,6 +9,7 @@ from tests.http.calling import CHAT, COMPLETION, HI, call, error_of, post
 from tests.serving import Server
 from tests.tokenizer_files import edited_copy, reference
 from tokend.scheduling.limits import Limits
+from tokend.text import json_input
 from tokend.text.engine import view_ids
 from tokend.transport.http import parsing
 
@@ -211,7 +212,7 @@ def test_a_field_is_refused_by_name(http, path, body, field):
         ("/tokenize", b'{"prompt": "a\\ud800"}', "lone surrogate"),
         ("/tokenize", b'{"x": ' + b"[" * 100_000, "--max-json-depth"),
         (CHAT, b'{"messages": ' + b"[" * 70 + b"]" * 70 + b"}", "--max-json-depth"),
-        (CHAT, b'{"messages": [' + b"{}," * 1_000_000 + b"{}]}", "number of JSON values"),
+        (CHAT, b'{"messages": [' + b"{}," * 1_000_000 + b"{}]}", "--max-json-values"),
         (CHAT, {"messages": HI * 101}, "--max-chat-messages"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (CHAT, {"messages": [{"role": "pirate", "content": "a"}]}, "Roles are"),
@@ -269,6 +270,7 @@ def test_requests_are_counted_by_route(server):
 def test_slices_may_end_anywhere(numbers, texts, slice_bytes, indent):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(parsing, "_SLICE_BYTES", slice_bytes)
+        patch.setattr(json_input, "_SLICE_BYTES", slice_bytes)
         packed = asyncio.run(parsing.parse_ids(json.dumps(numbers, indent=indent).encode(), "ids", Limits()))
         assert view_ids(packed).tolist() == numbers
-        assert asyncio.run(parsing._count_values(json.dumps(texts).encode())) == len(texts)
+        assert sum(json_input.count_values(json.dumps(texts).encode())) == len(texts)

@@ -14,4 +14,6 @@ class Timing:
     max_connection_age: float = flag(
         0.0, "Seconds after which gRPC clients must reconnect, and so find new replicas. 0 means never.", 0
     )
-    http_timeout: float = flag(75.0, "Seconds that an HTTP connection may idle, or take to send or read.", 0)
+    http_timeout: float = flag(
+        75.0, "Seconds that an HTTP connection may idle, or take to send or read. 0 means no limit.", 0
+    )

@@ -79,6 +79,9 @@ class Supervisor:
 
     def _drain(self) -> None:
         logger.info("draining")
+        # So that each port closes with the workers' copies, and late callers are refused at once.
+        for listener in filter(None, (self._plan.http, self._plan.monitor)):
+            listener.close()
         for slot in self._running():
             _kill(slot, signal.SIGTERM)
         deadline = time.monotonic() + self._timing.drain_delay + self._timing.drain_timeout + 2

@@ -42,6 +42,7 @@ def run_worker(plan: WorkerPlan, worker: int) -> None:
     roster = plan.catalog.roster
     set_library_threads(max(1, int(roster.cpus / roster.workers)))
     host.keep_freed_memory()
+    host.allow_many_connections()
     # A template runs as Python on a lane's thread; the loop should not wait 5 ms for each turn of the GIL.
     sys.setswitchinterval(0.0005)
     # Requests die by reference count. At the default, the collector would run every few dozen of them.

@@ -20,6 +20,7 @@ class Limits:
     max_decode_ids: int = flag(6_000_000, "Ids in one decode request or stream step.")
     max_chat_messages: int = flag(16384, "Messages in one chat.")
     max_json_depth: int = flag(64, "Nesting of the JSON in a request.")
+    max_json_values: int = flag(1_000_000, "Values in the JSON of a chat; each can take 60 bytes to hold.")
     max_render_bytes: int = flag(32 * MIB, "Size of one rendered chat.")
     max_stop_strings: int = flag(64, "Stop strings of one sequence; its stop ids have the same limit.")
     max_stop_bytes: int = flag(1024, "Size of one stop string.")

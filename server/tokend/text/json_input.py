@@ -3,6 +3,7 @@
 import codecs
 import gc
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ _decode = msgspec.json.Decoder().decode
 # Consumes every other escape too, so that the "u" after an escaped backslash starts nothing.
 _ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a-f][0-9a-f]{2})|\\.", re.IGNORECASE)
 _ESCAPES_INSPECTED = 100_000
+_SLICE_BYTES = 128 << 10
 
 
 def parse_json(data: bytes, what: str, max_depth: int) -> Any:
@@ -27,6 +29,17 @@ def parse_json(data: bytes, what: str, max_depth: int) -> Any:
     if _is_deeper(value, max_depth):
         raise _too_deep(what, max_depth)
     return value
+
+
+def count_values(data: bytes) -> Iterator[int]:
+    """About how many values each slice of `data` has: its commas and opening brackets outside strings."""
+    in_string, pending = 0, b""
+    for start in range(0, len(data), _SLICE_BYTES):
+        text = (pending + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
+        pending = b"\\" if text.endswith(b"\\") else b""
+        parts = text.replace(b'\\"', b"").split(b'"')
+        yield sum(map(b"".join(parts[in_string::2]).count, b",[{"))
+        in_string = (in_string + len(parts) - 1) % 2
 
 
 def _is_deeper(value: Any, depth: int) -> bool:

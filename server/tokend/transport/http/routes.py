@@ -4,12 +4,11 @@ import random
 import re
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 import msgspec
 from msgspec import Raw
 
-from tokend.errors import RequestError
+from tokend.errors import checked
 from tokend.scheduling.calls import Call
 from tokend.scheduling.service import Served, Service
 from tokend.text.engine import ID_BYTES, unknown_id
@@ -20,7 +19,6 @@ from tokend.transport.http.chats import chat_of
 from tokend.transport.http.parsing import parse_field, parse_ids, parse_request
 from tokend.transport.http.replies import BadField, as_array, json_ids
 
-T = TypeVar("T")
 Route = Callable[[Service, Call, bytes], Awaitable[object]]
 
 # Not strict: like vLLM, they take "true" for true.
@@ -45,7 +43,7 @@ async def tokenize(service: Service, call: Call, data: bytes) -> Json:
     else:
         text = (await parse_field(request.prompt, "prompt", str, service.limits) or "").encode()
         job = service.encode(call, served, (text,), options)
-    encoded = _checked((await job)[0])
+    encoded = checked((await job)[0])
     return {
         "count": encoded.count,
         "max_model_len": served.model.max_length,
@@ -59,7 +57,7 @@ async def detokenize(service: Service, call: Call, data: bytes) -> Json:
     served = _select(service, call, request)
     ids = await parse_ids(bytes(request.tokens), "tokens", service.limits)
     [text] = await service.decode(call, served, (ids,), skip_special_tokens=False)
-    return {"prompt": _checked(text).decode()}
+    return {"prompt": checked(text).decode()}
 
 
 async def render_chat(service: Service, call: Call, data: bytes) -> Json:
@@ -69,7 +67,7 @@ async def render_chat(service: Service, call: Call, data: bytes) -> Json:
         raise BadField("kv_transfer_params", "cannot hold prompt_token_ids in place of the chat; remove them")
     options = _render_options(request, is_chat=True)
     [result] = await service.encode_chat(call, served, await chat_of(request, service, served.model), options)
-    return _rendered(request, call, f"chatcmpl-{_request_id(request, call)}", _checked(result))
+    return _rendered(request, call, f"chatcmpl-{_request_id(request, call)}", checked(result))
 
 
 async def render_completion(service: Service, call: Call, data: bytes) -> list[Json]:
@@ -84,7 +82,7 @@ async def render_completion(service: Service, call: Call, data: bytes) -> list[J
         results = await _given_ids(service, served, bytes(request.prompt), nested=opening[1] == b"[")
     else:
         texts = await _texts(service, request.prompt, is_list=bool(opening))
-        results = [_checked(result) for result in await service.encode(call, served, texts, options)]
+        results = [checked(result) for result in await service.encode(call, served, texts, options)]
     name = f"cmpl-{_request_id(request, call)}"
     return [
         _rendered(request, call, name if len(results) == 1 else f"{name}-{index}", encoded)
@@ -176,9 +174,3 @@ def _rendered(request: schema.Render, call: Call, request_id: str, encoded: Enco
     if request.cache_salt is not None:
         reply["cache_salt"] = request.cache_salt
     return reply
-
-
-def _checked(result: T | RequestError) -> T:
-    if isinstance(result, RequestError):
-        raise result
-    return result

@@ -3,6 +3,7 @@
 The messages are those of the wire twin (see scripts/generate_proto.py), where ids and texts are bytes.
 """
 
+from itertools import accumulate, chain
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -11,7 +12,7 @@ from tokend.errors import InvalidInput, RequestError
 from tokend.scheduling.batcher import Job
 from tokend.scheduling.calls import Call
 from tokend.scheduling.service import Service
-from tokend.text.json_input import parse_json
+from tokend.text.json_input import count_values, parse_json
 from tokend.text.tasks import Chat, Encoded, EncodeOptions, OffsetUnit
 from tokend.transport.rpc.fields import has_more_fields_than
 from tokend_client.proto import tokenizer_pb2 as contract
@@ -91,6 +92,14 @@ def submit_chat(service: Service, call: Call, data: bytes) -> Job[Encoded | Requ
     request = parse(wire.EncodeChatRequest, data)
     served = service.select(call, request.model, request.fingerprint)
     service.check_chat_length(len(request.messages))
+    if len(data) > service.limits.max_json_values:
+        pieces = [
+            *(message.json for message in request.messages),
+            request.tools_json,
+            request.template_args_json,
+        ]
+        for values in accumulate(chain.from_iterable(map(count_values, pieces))):
+            service.limits.check("max_json_values", values, "a chat with {} JSON values or more")
     depth = service.limits.max_json_depth
     chat = Chat(
         messages=[

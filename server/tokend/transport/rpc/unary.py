@@ -1,25 +1,24 @@
 """The unary methods. Each takes a request's bytes and gives its reply, or raises."""
 
 from importlib.metadata import version
-from typing import TypeVar
 
-from tokend.errors import RequestError
+from tokend.errors import RequestError, checked
 from tokend.scheduling.calls import Call
 from tokend.scheduling.service import Service
 from tokend.transport.rpc import messages
 from tokend_client.proto import wire_pb2 as wire
 
-T = TypeVar("T")
-
 _VERSION = version("tokend")
 
 
 async def encode(service: Service, call: Call, data: bytes) -> wire.EncodeResponse:
-    return messages.encoding_reply(_only(await messages.submit_text(service, call, data)))
+    [result] = await messages.submit_text(service, call, data)
+    return messages.encoding_reply(checked(result))
 
 
 async def encode_chat(service: Service, call: Call, data: bytes) -> wire.EncodeChatResponse:
-    return messages.chat_reply(_only(await messages.submit_chat(service, call, data)))
+    [result] = await messages.submit_chat(service, call, data)
+    return messages.chat_reply(checked(result))
 
 
 async def encode_batch(service: Service, call: Call, data: bytes) -> wire.EncodeBatchResponse:
@@ -40,7 +39,8 @@ async def decode(service: Service, call: Call, data: bytes) -> wire.DecodeRespon
     request = messages.parse_with_ids(wire.DecodeRequest, data)
     served = service.select(call, request.model, request.fingerprint)
     skip = messages.flag(request, "skip_special_tokens", True)
-    return wire.DecodeResponse(text=_only(await service.decode(call, served, (request.ids,), skip)))
+    [result] = await service.decode(call, served, (request.ids,), skip)
+    return wire.DecodeResponse(text=checked(result))
 
 
 async def decode_batch(service: Service, call: Call, data: bytes) -> wire.DecodeBatchResponse:
@@ -81,10 +81,3 @@ async def get_info(service: Service, call: Call, data: bytes) -> wire.GetInfoRes
         worker=service.worker,
         server_id=service.roster.server_id,
     )
-
-
-def _only(results: list[T | RequestError]) -> T:
-    result = results[0]
-    if isinstance(result, RequestError):
-        raise result
-    return result
