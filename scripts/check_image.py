@@ -82,9 +82,9 @@ class Store:
         self.buildah("config", *(f"--env={variable}" for variable in variables), container)
         self.buildah("commit", "--quiet", "--rm", "--format=docker", container, BASE)
 
-    def build(self, tag: str, *options: str) -> None:
+    def build(self, commit: str, tag: str, *options: str) -> None:
         with tempfile.TemporaryDirectory() as context:
-            run("git", "-C", REPOSITORY, "archive", f"--output={self._folder}/source.tar", "HEAD")
+            run("git", "-C", REPOSITORY, "archive", f"--output={self._folder}/source.tar", commit)
             run("tar", "-xf", self._folder / "source.tar", "-C", context)
             # The OCI format has no health check.
             build = ["bud", "--format=docker", "--isolation=chroot", "--pull-never", "--layers"]
@@ -183,10 +183,11 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     store = Store(folder)
     store.make_base()
-    store.build("tokend")
+    commit = run("git", "-C", REPOSITORY, "rev-parse", "HEAD")
+    store.build(commit, "tokend")
     with running(store, "tokend") as (container, client):
         check_plain(container, client)
-    store.build("tokend:baked", "--target=baked", f"--build-arg=MODELS={MODEL}")
+    store.build(commit, "tokend:baked", "--target=baked", f"--build-arg=MODELS={MODEL}")
     with running(store, "tokend:baked") as (_, client):
         check_baked(client)
 

@@ -20,6 +20,7 @@ RULES = DEPLOY / "prometheus/alerts.yml"
 RULE_TESTS = Path(__file__).parent / "alerts_test.yml"
 [GROUP] = yaml.safe_load(RULES.read_text())["groups"]
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
+APP = "app.kubernetes.io/name"
 
 
 def send_traffic(client):
@@ -100,3 +101,30 @@ def test_promtool_accepts_the_config_and_each_alert_fires_when_it_should():
         done = subprocess.run([program("promtool"), *arguments], capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
     assert {rule["alert"] for rule in GROUP["rules"]} == set(re.findall(r"Tokend\w+", RULE_TESTS.read_text()))
+
+
+def test_the_kubernetes_job_keeps_one_port_of_each_pod(tmp_path):
+    """Fixed targets stand in for discovery, with the labels that it gives each port of each container."""
+    [job] = yaml.safe_load((DEPLOY / "prometheus/kubernetes.yml").read_text())["scrape_configs"]
+    del job["kubernetes_sd_configs"]
+    job["static_configs"] = []
+    for name in ("pool", "sidecar"):
+        pod = next(yaml.safe_load_all((DEPLOY / f"kubernetes/{name}.yaml").read_text()))["spec"]["template"]
+        for port in pod["spec"].get("initContainers", pod["spec"]["containers"])[0]["ports"]:
+            labels = {
+                "__meta_kubernetes_namespace": "llm",
+                "__meta_kubernetes_pod_name": name,
+                "__meta_kubernetes_pod_label_app_kubernetes_io_name": pod["metadata"]["labels"][APP],
+                "__meta_kubernetes_pod_container_port_name": port["name"],
+            }
+            job["static_configs"].append(
+                {"targets": [f"127.0.0.1:{port['containerPort']}"], "labels": labels}
+            )
+    (config := tmp_path / "config.yml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
+
+    command = [program("promtool"), "check", "service-discovery", "--timeout=1s", config, job["job_name"]]
+    targets = [target["labels"] for target in json.loads(subprocess.check_output(command))]
+    assert {(kept["job"], kept["namespace"], kept["pod"], kept["instance"]) for kept in targets if kept} == {
+        ("tokend/llm/tokend", "llm", "pool", "127.0.0.1:8081"),
+        ("tokend/llm/frontend", "llm", "sidecar", "127.0.0.1:8081"),
+    }
