@@ -7,6 +7,7 @@ the background: after the first call, soon after a failure, and now and then whi
 
 import json
 import math
+import threading
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from itertools import count
@@ -112,6 +113,8 @@ class Connections:
         self._active: list[Connection] = []
         self._retired: dict[Connection, float] = {}
         self._turns = count()
+        # For threads that make their first calls together: a connection opened twice would never be closed.
+        self._lock = threading.Lock()
         self._survey_at = math.inf if fixed_count else 0.0
         self.closed = False
 
@@ -119,10 +122,14 @@ class Connections:
         if self.closed:
             raise errors.closed()
         if not self._active:  # Not before now: an asyncio channel needs its running loop.
-            self._active = [self._open(self._address) for _ in range(self._fixed_count or 1)]
+            with self._lock:
+                wanted = self._fixed_count or 1
+                self._active = self._active or [self._open(self._address) for _ in range(wanted)]
         if now >= self._survey_at:
-            self._survey_at = math.inf
-            self._start_survey(self._survey())
+            with self._lock:
+                is_due, self._survey_at = now >= self._survey_at, math.inf
+            if is_due:
+                self._start_survey(self._survey())
         active = self._active
         return active[next(self._turns) % len(active)]
 

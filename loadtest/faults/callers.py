@@ -41,7 +41,7 @@ def never_read(trial: Trial) -> None:
                 # Like a host that lost its network, it closes nothing and answers no ping.
                 caller.send_signal(signal.SIGSTOP)
                 started = time.monotonic()
-                probes.require_nothing_held(trial, server, "Nothing is held once it has frozen")
+                probes.require_nothing_held(trial, server, "Nothing is held once it has frozen", 70)
                 trial.measure("Time to drop the frozen caller", time.monotonic() - started, "s", most=60)
         probes.require_unharmed(trial, server)
 
@@ -76,7 +76,7 @@ def cancel(trial: Trial) -> None:
 
     with Server(trial.source) as server:
         asyncio.run(cancel_until(server, wanted // 5))
-        warm = server.memory()
+        warm = probes.heap(server)
         asyncio.run(cancel_until(server, wanted))
         probes.require_nothing_held(trial, server)
         for kind in ("unary", "coalesced"):
@@ -84,7 +84,9 @@ def cancel(trial: Trial) -> None:
         trial.note("Cancelled streams", tally["streams"])
         trial.count("Replies checked beside them", tally["answered"], least=1)
         trial.count("Wrong replies", tally["wrong"], most=0)
-        trial.measure("Growth in memory after the first fifth", (server.memory() - warm) / MIB, "MiB", most=8)
+        trial.measure(
+            "Growth in memory after the first fifth", (probes.heap(server) - warm) / MIB, "MiB", most=8
+        )
         probes.require_unharmed(trial, server)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from loadtest.faults.probes import require_nothing_held, wait_for_replacement
+from loadtest.faults.probes import heap, require_nothing_held, wait_for_replacement
 from loadtest.faults.traffic import STOP, Traffic
 from loadtest.faults.trial import MIB, Trial, percentile
 from loadtest.server import Server, wait_until
@@ -130,7 +130,7 @@ def restarts(trial: Trial) -> None:
             before, counters = counters, _counters(server)
             decreases += sum(counters.get(name, 0) < value for name, value in before.items())
             if turn in (0, rounds - 1):
-                footprints.append((_files(server, folder), len(page.splitlines()), server.memory()))
+                footprints.append((_files(server, folder), len(page.splitlines()), heap(server)))
         total = _WORKERS * rounds
         trial.count(
             "Restarts counted", server.metric("tokend_worker_restarts_total"), least=total, most=total

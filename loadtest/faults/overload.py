@@ -92,7 +92,8 @@ async def _exceed_capacity(
     trial.measure(f"Goodput over {seconds} s", 100 * over.goodput / peak.goodput, "%", least=80)
     trial.count("Wrong replies", peak.wrong + over.wrong + after.wrong, most=0)
     trial.measure("Refusals at half of capacity, straight afterwards", len(after.refused), "", most=0)
-    trial.measure("Calls then, p99", percentile(after.accepted, 0.99) * 1000, "ms", most=250)
+    bound = 250 if cpu_share == 1 else 1000  # A throttled worker spends most of any wait paused.
+    trial.measure("Calls then, p99", percentile(after.accepted, 0.99) * 1000, "ms", most=bound)
     return peak, over, after
 
 

@@ -23,9 +23,11 @@ def holdings(server: Server) -> dict[str, float]:
     return {s.name: s.value for s in server.samples() if s.name in _HOLDINGS and s.value}
 
 
-def require_nothing_held(trial: Trial, server: Server, name: str = "Nothing is held afterwards") -> None:
+def require_nothing_held(
+    trial: Trial, server: Server, name: str = "Nothing is held afterwards", seconds: float = 20
+) -> None:
     with contextlib.suppress(TimeoutError):
-        wait_until(lambda: not holdings(server), 90)
+        wait_until(lambda: not holdings(server), seconds)
     held = holdings(server)
     trial.require(name, not held, str(held))
 
@@ -41,6 +43,12 @@ def wait_for_replacement(server: Server, dead: list[int], workers: int) -> None:
         return len(pids) == workers and not set(dead) & set(pids) and server.get("/readyz")[0] == 200
 
     wait_until(replaced, 60)
+
+
+def heap(server: Server) -> int:
+    """Anonymous memory alone: a process's share of mapped files changes with what else runs."""
+    pids = [server.process.pid, *server.worker_pids()]
+    return sum(_status(pid, "Pss_Anon", "smaps_rollup") for pid in pids)
 
 
 class PeakMemory:
@@ -91,6 +99,6 @@ def throttled(pid: int, share: float) -> Iterator[None]:
         thread.join()
 
 
-def _status(pid: int, field: str) -> int:
-    [kibibytes] = re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+def _status(pid: int, field: str, file: str = "status") -> int:
+    [kibibytes] = re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/{file}").read_text())
     return int(kibibytes) << 10

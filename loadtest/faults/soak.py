@@ -21,7 +21,7 @@ def soak(trial: Trial) -> None:
         with Traffic(server.address, cases) as traffic:
             for _ in range(_SAMPLES):
                 time.sleep(seconds / _SAMPLES)
-                server_memory.append(server.memory() / MIB)
+                server_memory.append(probes.heap(server) / MIB)
                 client_memory.append(psutil.Process().memory_info().rss / MIB)
         trial.note("Duration", seconds / 60, "min")
         traffic.report(trial)

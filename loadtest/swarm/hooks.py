@@ -48,11 +48,10 @@ def _count(text: str) -> int:
 
 
 def _add_flags(parser: Any) -> None:
-    group = parser.add_argument_group("tokend")
-
     def add(flag: str, default: object, kind: object, description: str, **more: Any) -> None:
         shown = f" Default: {default}." if default != "" else ""
-        group.add_argument(flag, default=default, type=kind, help=description + shown, **more)
+        # Not in a group of their own, or the web UI would not offer them.
+        parser.add_argument(flag, default=default, type=kind, help=description + shown, **more)
 
     add("--scenario", "mix", str, "What to send.", choices=list(SCENARIOS))
     add("--rate", 0.0, _amount, "Open-loop arrivals a second for each user. 0 means closed-loop.")

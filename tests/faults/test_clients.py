@@ -1,6 +1,7 @@
 """Faults that the clients meet outside the scenarios."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -48,3 +49,17 @@ async def test_a_refused_stream_gives_its_reason_through_a_proxy(proxy_that_lose
     async with AsyncClient(proxy_that_loses_stream_statuses) as client:
         with pytest.raises(FingerprintMismatch):
             await client.decode_stream()
+
+
+def test_threads_that_start_together_share_one_connection(monkeypatch):
+    opened, open_channel = [], grpc.insecure_channel
+
+    def open_slowly(*arguments):
+        opened.append(arguments)
+        time.sleep(0.05)
+        return open_channel(*arguments)
+
+    monkeypatch.setattr(grpc, "insecure_channel", open_slowly)
+    with Server() as server, server.client(connections=1) as client, ThreadPoolExecutor(4) as threads:
+        assert len(set(threads.map(client.count, ["Hello"] * 4))) == 1
+    assert len(opened) == 1
