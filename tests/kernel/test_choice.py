@@ -27,7 +27,6 @@ from tokend.text.engine_choice import choose_engine
 from tokend.text.kernel.engine import KernelEngine
 from tokend.text.kernel.probe import check_agreement
 from tokend.text.kernel.recipe import Unsupported, read_recipe
-from tokend.text.library import set_library_threads
 from tokend.text.loading import load_model
 
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
@@ -165,6 +164,5 @@ def test_spaces_and_word_characters_are_the_librarys(flags):
 
 def test_single_word_tokens_mean_the_same_in_long_text():
     kernel, library = engines(tokenizer_json(added=[("a", []), ("bb", ["single_word"])]))
-    set_library_threads(2)
     for engine in (kernel, library):
         assert encode(engine, ["abb" * 10_000]) == [encode(engine, ["abb"])[0] * 10_000]

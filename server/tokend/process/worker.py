@@ -15,7 +15,6 @@ from tokend.process import host
 from tokend.process.listeners import Listeners
 from tokend.process.settings import Timing
 from tokend.scheduling.service import Catalog, Service
-from tokend.text.library import set_library_threads
 from tokend.transport.access import Access
 from tokend.transport.http.server import HttpServer
 from tokend.transport.rpc.server import GrpcServer
@@ -39,8 +38,6 @@ class WorkerPlan:
 
 
 def run_worker(plan: WorkerPlan, worker: int) -> None:
-    roster = plan.catalog.roster
-    set_library_threads(max(1, int(roster.cpus / roster.workers)))
     host.keep_freed_memory()
     host.allow_many_connections()
     # A template runs as Python on a lane's thread; the loop should not wait 5 ms for each turn of the GIL.

@@ -1,6 +1,5 @@
 """The general engine: Hugging Face `tokenizers`, which is also the reference for every other."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,28 +12,20 @@ from tokend.text.sources import CONFIG, TOKENIZER
 from tokend.text.spec import AddedToken, Spec
 
 _FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
-# With several threads and 16 KB of text, the library accepts `single_word` matches that it otherwise
-# turns down. While an engine with such tokens lives, the library runs serially.
-_serial_engines: "weakref.WeakSet[LibraryEngine]" = weakref.WeakSet()
-
-
-def set_library_threads(threads: int) -> None:
-    """Keep this at 1 until after a fork: a child of a process with a thread pool encodes serially."""
-    tokenizers.set_max_threads(1 if _serial_engines else threads)
 
 
 class LibraryEngine:
     name = "library"
 
     def __init__(self, spec: Spec) -> None:
+        # The library's thread pool stays off. It gives other ids for `single_word` tokens in a long text,
+        # it does not survive a fork, and both lanes would queue for it.
+        tokenizers.set_max_threads(1)
         self._compiled = _compile(spec)
         self.added_tokens = tuple(
             AddedToken(token_id, token.content, **{flag: getattr(token, flag) for flag in _FLAGS})
             for token_id, token in self._compiled.added_tokens.items()
         )
-        if any(token.single_word for token in self.added_tokens):
-            _serial_engines.add(self)
-            set_library_threads(1)
         self._known = _known_ids(self._compiled)
         self.vocab_size = len(self._known) - 1
 
@@ -44,7 +35,7 @@ class LibraryEngine:
         *,
         add_special_tokens: bool,
         split_special_tokens: bool,
-        threads: int = 1,  # The library has one pool for the process: see set_library_threads.
+        threads: int = 1,
     ) -> list[bytes | InvalidInput]:
         try:
             encodings = self._compiled.encode_batch(

@@ -23,7 +23,6 @@ from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.roster import Roster
 from tokend.scheduling.service import Catalog
 from tokend.text.engine_choice import EngineChoice
-from tokend.text.library import set_library_threads
 from tokend.text.loading import load_model
 from tokend.text.model import Model
 from tokend.text.sources import DEMO, Source, read_text_file
@@ -140,7 +139,6 @@ def _load_models(
         raise StartupError(f"{uses} models are called '{name}'; give each its own name, as NAME=SOURCE")
     templates = _read_templates(template_flags, [source.name for source in sources])
 
-    set_library_threads(1)
     models = [load_model(source, engine, templates.get(source.name, templates.get(""))) for source in sources]
     for source, model in zip(sources, models, strict=True):
         about = {"model": model.name, "engine": model.engine.name, "reason": model.engine_reason}
