@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Coroutine, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Self, Unpack
@@ -190,10 +191,11 @@ class AsyncClient(ClientCore):
     async def _call_directly(
         self, method: str, request: bytes, deadline: float, request_id: str | None
     ) -> bytes:
+        started = time.monotonic()
         try:
             reply: bytes = await self._start_unary(method, request, deadline, request_id)
         except grpc.RpcError as error:
-            raise errors.from_rpc(error, self._address) from None
+            raise errors.from_rpc(error, self._address, time.monotonic() - started) from None
         except asyncio.CancelledError:
             # Closing a channel cancels its calls, but not the tasks that wait for them.
             if (task := asyncio.current_task()) and not task.cancelling():

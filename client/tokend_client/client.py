@@ -173,10 +173,11 @@ class Client(ClientCore):
             self._in_progress.pop()
 
     def _call_directly(self, method: str, request: bytes, deadline: float, request_id: str | None) -> bytes:
+        started = time.monotonic()
         try:
             reply: bytes = self._start_unary(method, request, deadline, request_id)
         except grpc.RpcError as error:
-            raise errors.from_rpc(error, self._address) from None
+            raise errors.from_rpc(error, self._address, time.monotonic() - started) from None
         return reply
 
     def _operate(self, operation: Operation, timeout: float | None) -> list[str]:

@@ -40,6 +40,8 @@ _OPTIONS: list[tuple[str, Any]] = [
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 10_000),
+    # Newer gRPC goes by this one instead, and would wait a minute.
+    ("grpc.http2.ping_timeout_ms", 10_000),
     # The client retries for itself, and gRPC's retries keep a copy of every request.
     ("grpc.enable_retries", 0),
     ("grpc.enable_channelz", 0),

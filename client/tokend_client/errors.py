@@ -54,14 +54,21 @@ WRONG_SETTINGS = (ModelNotFound, FingerprintMismatch, Unauthenticated)
 _BY_NUMBER = {kind.code.value[0]: kind for kind in TokendError.__subclasses__()}
 # What a call gets when a server, or a proxy's back end, goes away under it.
 _CUT_OFF = ("RST_STREAM", "Stream removed", "Internal error from Core")
+# A server's gRPC cancels, with no reason given, a call that has waited whole seconds to be picked up.
+_SHED_SECONDS = 1.0
 
 
 def from_status(number: int, message: str) -> TokendError:
     return _BY_NUMBER.get(number, TokendError)(message)
 
 
-def from_rpc(error: grpc.RpcError, address: str) -> TokendError:
+def from_rpc(error: grpc.RpcError, address: str, waited: float = 0) -> TokendError:
     code, detail = error.code(), error.details() or ""
+    if code == grpc.StatusCode.CANCELLED and detail == "CANCELLED" and waited >= _SHED_SECONDS:
+        return Overloaded(
+            f"{address} had no time to start the call; "
+            "retry later, add capacity, or raise the server's --max-queue-ms"
+        )
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) or (
         code in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
         and any(sign in detail for sign in _CUT_OFF)

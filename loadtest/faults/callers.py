@@ -74,9 +74,13 @@ def cancel(trial: Trial) -> None:
                 await asyncio.gather(*(_cancel_stream(channel, n, cases[n]) for n in range(_WAVE // 2)))
                 tally["streams"] += _WAVE // 2
 
+    def settled_heap(server: Server) -> int:
+        time.sleep(6 if trial.long else 0)  # A worker collects all its garbage every 5 s.
+        return probes.heap(server)
+
     with Server(trial.source) as server:
         asyncio.run(cancel_until(server, wanted // 5))
-        warm = probes.heap(server)
+        warm = settled_heap(server)
         asyncio.run(cancel_until(server, wanted))
         probes.require_nothing_held(trial, server)
         for kind in ("unary", "coalesced"):
@@ -85,7 +89,7 @@ def cancel(trial: Trial) -> None:
         trial.count("Replies checked beside them", tally["answered"], least=1)
         trial.count("Wrong replies", tally["wrong"], most=0)
         trial.measure(
-            "Growth in memory after the first fifth", (probes.heap(server) - warm) / MIB, "MiB", most=8
+            "Growth in memory after the first fifth", (settled_heap(server) - warm) / MIB, "MiB", most=8
         )
         probes.require_unharmed(trial, server)
 

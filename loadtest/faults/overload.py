@@ -18,6 +18,8 @@ _OVERLOAD = 3
 # The generator's own bound. An arrival beyond it counts as a failure, as the wait has then run away.
 _MAX_WAITING = 50_000
 _FLOOD_CPU_SHARE = 0.1
+# Twice the default of --max-queue-ms, since the throttle slows the refusing too.
+_FLOOD_WAIT_MS = 4000
 
 
 @dataclass
@@ -126,11 +128,12 @@ def flood(trial: Trial) -> None:
             _exceed_capacity(trial, server, cases, 64, trial.amount(1, 10), _FLOOD_CPU_SHARE)
         )
         over = phases[1]
-        # The wait is inside gRPC, where tokend cannot refuse it. So it is shown, and not judged.
+        # The wait is inside gRPC, which gives up on a call only after whole seconds.
         trial.count("Accepted calls", len(over.accepted), least=1)
-        trial.note("Accepted calls, p99", percentile(over.accepted, 0.99) * 1000, "ms")
         trial.note("Refusals", len(over.refused))
-        trial.note("Calls that timed out or were cut off", over.failed.total())
+        either = percentile(over.accepted + over.refused, 0.99)
+        trial.measure("Answers and refusals, p99", either * 1000, "ms", most=_FLOOD_WAIT_MS)
+        trial.count("Other failures", over.failed.total(), most=0)
         trial.measure("Rise in memory", memory.rise() / MIB, "MiB", most=256)
         probes.require_nothing_held(trial, server)
         probes.require_unharmed(trial, server)

@@ -1,6 +1,7 @@
 """Faults that the clients meet outside the scenarios."""
 
 import asyncio
+import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import grpc
 import pytest
 
 from loadtest.server import Server
-from tokend_client import AsyncClient, Client, FingerprintMismatch
+from tokend_client import AsyncClient, Client, FingerprintMismatch, Overloaded
 
 
 def test_a_closed_client_leaves_nothing_for_the_next_event_loop(caplog):
@@ -22,33 +23,47 @@ def test_a_closed_client_leaves_nothing_for_the_next_event_loop(caplog):
     assert [record.getMessage() for record in caplog.records] == []
 
 
-@pytest.fixture
-def proxy_that_loses_stream_statuses():
-    def stream(_requests, context):
-        context.abort(grpc.StatusCode.CANCELLED, "RST_STREAM")
-
-    def unary(_request, context):
-        context.abort(grpc.StatusCode.FAILED_PRECONDITION, "other files")
-
-    methods = {
-        "DecodeStream": grpc.stream_stream_rpc_method_handler(stream),
-        "Decode": grpc.unary_unary_rpc_method_handler(unary),
-    }
-    server = grpc.server(
-        ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler("tokend.v1.Tokenizer", methods)]
-    )
+@contextlib.contextmanager
+def stand_in(**methods):
+    handler = grpc.method_handlers_generic_handler("tokend.v1.Tokenizer", methods)
+    server = grpc.server(ThreadPoolExecutor(4), [handler])
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
-    yield f"127.0.0.1:{port}"
-    server.stop(0).wait()
+    try:
+        yield f"127.0.0.1:{port}"
+    finally:
+        server.stop(0).wait()
 
 
-async def test_a_refused_stream_gives_its_reason_through_a_proxy(proxy_that_loses_stream_statuses):
-    with Client(proxy_that_loses_stream_statuses) as client, pytest.raises(FingerprintMismatch):
-        client.decode_stream()
-    async with AsyncClient(proxy_that_loses_stream_statuses) as client:
-        with pytest.raises(FingerprintMismatch):
-            await client.decode_stream()
+def failing(code, detail, after=0):
+    def handle(_request, context):
+        time.sleep(after)
+        context.abort(code, detail)
+
+    return handle
+
+
+async def test_a_refused_stream_gives_its_reason_through_a_proxy():
+    reset = grpc.stream_stream_rpc_method_handler(failing(grpc.StatusCode.CANCELLED, "RST_STREAM"))
+    mismatch = grpc.unary_unary_rpc_method_handler(
+        failing(grpc.StatusCode.FAILED_PRECONDITION, "other files")
+    )
+    with stand_in(DecodeStream=reset, Decode=mismatch) as address:
+        with Client(address) as client, pytest.raises(FingerprintMismatch):
+            client.decode_stream()
+        async with AsyncClient(address) as client:
+            with pytest.raises(FingerprintMismatch):
+                await client.decode_stream()
+
+
+async def test_a_call_that_grpc_shed_is_not_sent_again():
+    shed = grpc.unary_unary_rpc_method_handler(failing(grpc.StatusCode.CANCELLED, "CANCELLED", after=1))
+    with stand_in(Encode=shed) as address:
+        with Client(address) as client, pytest.raises(Overloaded):
+            client.encode("Hello")
+        async with AsyncClient(address) as client:
+            with pytest.raises(Overloaded):
+                await client.encode("Hello")
 
 
 def test_threads_that_start_together_share_one_connection(monkeypatch):
