@@ -141,8 +141,7 @@ def test_a_pin_that_no_replica_has_is_an_error(address_of, stranger, way):
     with connected(address_of([stranger]), [stranger], fingerprint=pin, retries=2) as client:
         with pytest.raises(FingerprintMismatch):
             client.encode(TEXT)
-        # HAProxy 2.6 loses the status of a stream that the server ends first.
-        with pytest.raises(FingerprintMismatch if way == "dns" else (FingerprintMismatch, Unavailable)):
+        with pytest.raises(FingerprintMismatch):
             client.decode_stream()
 
 

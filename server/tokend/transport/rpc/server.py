@@ -57,6 +57,7 @@ def _options(limits: Limits, max_connection_age: float) -> list[tuple[str, int]]
         # And a peer that answers no ping loses its connection, with all that was held for it.
         ("grpc.keepalive_time_ms", 30_000),
         ("grpc.keepalive_timeout_ms", 20_000),
+        ("grpc.http2.ping_timeout_ms", 20_000),
         ("grpc.http2.max_pings_without_data", 0),
         # Left alone, gRPC cancels calls once a burst of 1,000 is waiting for Python to pick it up.
         ("grpc.server.max_pending_requests", 16_384),
@@ -196,7 +197,9 @@ def _set_status(context: Context, error: BaseException) -> None:
         context.set_details(error.detail)
     elif not isinstance(error, Exception):
         raise error
-    elif not isinstance(error, grpc.aio.BaseError):  # That one only means that the caller has gone.
+    elif isinstance(error, grpc.aio.BaseError):  # The caller has gone, so there is no status to send.
+        raise asyncio.CancelledError from None
+    else:
         logger.error("a gRPC method failed", exc_info=error)
         context.set_code(grpc.StatusCode.INTERNAL)
         context.set_details("tokend failed; see the server's log")
