@@ -9,7 +9,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -18,6 +18,7 @@ from typing import Any
 
 import psutil
 
+from loadtest.bench.turns import Contender
 from loadtest.corpora import INSTALL
 from loadtest.server import Server, wait_until
 from tokend.text.sources import read_files
@@ -77,28 +78,34 @@ class Lab:
         flags = ["--host", "127.0.0.1", "--served-model-name", "gemma3", "--port"]
         return _serving([self.vllm_rs, "render", self.gemma, *flags])
 
-    def run(
-        self, program: str, job: dict[str, Any], *, as_peer: bool, cores: Collection[int] = SERVER_CORE
-    ) -> Any:
-        """Runs one of `programs` to its end, with JSON in and out."""
-        command = [
-            str(self.peer_python if as_peer else sys.executable),
-            "-m",
-            f"loadtest.bench.programs.{program}",
-        ]
-        output = subprocess.check_output(
-            command,
-            input=json.dumps(job).encode(),
+    @contextlib.contextmanager
+    def program(
+        self, name: str, *arguments: object, as_peer: bool, cores: Collection[int] = SERVER_CORE
+    ) -> Iterator[Callable[[Any], Any]]:
+        """Starts one of `programs`, and gives a function that asks it a line of JSON and reads one back."""
+        python = self.peer_python if as_peer else sys.executable
+
+        def ask(question: Any) -> Any:
+            assert process.stdin and process.stdout
+            print(json.dumps(question), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        with subprocess.Popen(
+            [str(part) for part in (python, "-m", f"loadtest.bench.programs.{name}", *arguments)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
             cwd=ROOT,
             env=os.environ | {"PYTHONPATH": str(ROOT / "client")},
             preexec_fn=_pinned(cores),
-            timeout=600,
-        )
-        return json.loads(output)
+        ) as process:
+            yield ask
 
-    def in_process(self, library: str, warm: Sequence[str], texts: Sequence[str], **options: bool) -> Any:
-        job = {"library": library, "folder": str(self.gemma), "warm": warm, "texts": texts, **options}
-        return self.run("in_process", job, as_peer=library in _PEER_LIBRARIES)
+    @contextlib.contextmanager
+    def in_process(self, library: str) -> Iterator[tuple[Contender, Contender]]:
+        """A library's encode, and its decode of the same texts' ids."""
+        with self.program("in_process", library, self.gemma, as_peer=library in _PEER_LIBRARIES) as ask:
+            yield lambda texts: ask(["encode", texts]), lambda texts: ask(["decode", texts])
 
     def setting(self) -> str:
         names = re.findall(r"model name\s*: (.*)\n", Path("/proc/cpuinfo").read_text()) or [

@@ -50,5 +50,6 @@ def digest(encodings: Iterable[Iterable[int]]) -> str:
     """For checking that contenders agree, without sending their ids between processes."""
     total = hashlib.sha256()
     for ids in encodings:
-        total.update(array("I", ids).tobytes() + b"|")
+        total.update(ids if isinstance(ids, memoryview) else array("I", ids))
+        total.update(b"|")
     return total.hexdigest()

@@ -6,7 +6,6 @@ import importlib
 import json
 import os
 import random
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
@@ -36,7 +35,7 @@ async def _tokenizer(mode: str, job: dict[str, Any]) -> AsyncIterator[Encode]:
         library = load(mode, job["folder"])
 
         async def inline(text: str) -> list[int]:
-            return library.ids_of(library.encode(text))
+            return list(library.ids_of(library.encode(text)))
 
         yield inline
 
@@ -83,4 +82,4 @@ async def _run(job: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    json.dump(asyncio.run(_run(json.load(sys.stdin))), sys.stdout)
+    print(json.dumps(asyncio.run(_run(json.loads(input())))), flush=True)

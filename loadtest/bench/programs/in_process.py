@@ -1,16 +1,16 @@
-"""Times one library on each of some texts. A call starts from a str and ends at the library's own result."""
+"""Times one library. A call starts from a str, and ends at the library's own result.
 
-import gc
+Arguments: the library and the model's folder. It answers each line of input with a line.
+"""
+
 import importlib
 import json
 import sys
-import time
-from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from loadtest.bench.texts import digest
+from loadtest.bench.turns import timed
 
 KERNEL = "tokend's kernel"
 
@@ -18,10 +18,10 @@ KERNEL = "tokend's kernel"
 @dataclass
 class Library:
     encode: Callable[[str], Any]
-    ids_of: Callable[[Any], list[int]] = lambda result: list(result.ids)
-    # From the result of `encode`, in whichever form the library reads fastest, to a str.
-    decode: Callable[[Any], str] | None = None
-    decode_input: Callable[[Any], Any] = lambda result: result.ids
+    ids_of: Callable[[Any], Any]
+    decode: Callable[[Any], str]
+    # From the result of `encode` to the form that `decode` reads fastest.
+    decode_input: Callable[[Any], Any]
 
 
 def load(name: str, folder: str) -> Library:
@@ -32,7 +32,7 @@ def load(name: str, folder: str) -> Library:
             lambda text: engine.encode([text.encode()], add_special_tokens=True, split_special_tokens=False)[
                 0
             ],
-            lambda packed: array("I", packed).tolist(),
+            lambda packed: memoryview(packed).cast("I"),
             lambda packed: engine.decode([packed], skip_special_tokens=True)[0].decode(),
             lambda packed: packed,
         )
@@ -53,32 +53,24 @@ def load(name: str, folder: str) -> Library:
         tokenizer = tokenizer.compile()
     return Library(
         lambda text: tokenizer.encode(text, add_special_tokens=True),
-        decode=lambda ids: tokenizer.decode(ids, skip_special_tokens=True),
+        lambda encoding: encoding.ids,
+        lambda ids: tokenizer.decode(ids, skip_special_tokens=True),
+        lambda encoding: encoding.ids,
     )
 
 
-def _timed(call: Callable[[Any], Any], value: Any) -> tuple[float, Any]:
-    started = time.perf_counter()
-    result = call(value)
-    return time.perf_counter() - started, result
-
-
-def _measure(job: dict[str, Any]) -> dict[str, Any]:
-    library = load(job["library"], job["folder"])
-    for text in job["warm"]:
-        library.encode(text)
-    gc.disable()
-    seconds, results = zip(*(_timed(library.encode, text) for text in job["texts"]), strict=True)
-    outcome = {"seconds": seconds, "digest": digest(map(library.ids_of, results))}
-    if job.get("decode") and library.decode is not None:
-        inputs = [library.decode_input(result) for result in results]
-        decode_seconds, texts = zip(*(_timed(library.decode, ids) for ids in inputs), strict=True)
-        outcome |= {
-            "decode_seconds": sum(decode_seconds),
-            "text_digest": digest(map(ord, text) for text in texts),
-        }
-    return outcome
+def _serve(name: str, folder: str) -> None:
+    library = load(name, folder)
+    encode, decode = timed(library.encode, library.ids_of), timed(library.decode, str.encode)
+    for line in sys.stdin:
+        direction, texts = json.loads(line)
+        if direction == "encode":
+            print(json.dumps(encode(texts)), flush=True)
+        else:
+            print(
+                json.dumps(decode([library.decode_input(library.encode(text)) for text in texts])), flush=True
+            )
 
 
 if __name__ == "__main__":
-    json.dump(_measure(json.load(sys.stdin)), sys.stdout)
+    _serve(*sys.argv[1:])

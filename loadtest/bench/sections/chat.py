@@ -1,14 +1,16 @@
 """Chats: a fresh one over HTTP, and a long one that grows by a turn."""
 
-from collections.abc import Callable, Iterable
+import contextlib
 from statistics import median
 from typing import Any
 
 from loadtest.bench import callers
 from loadtest.bench.contenders import TOKEND, VLLM
 from loadtest.bench.lab import Lab
-from loadtest.bench.report import Section, Target, ratio, require_same_ids, table
-from loadtest.bench.texts import KB, Fresh, digest
+from loadtest.bench.report import Section, Target, ratio, table
+from loadtest.bench.texts import KB, Fresh
+from loadtest.bench.turns import Contender, in_turns, timed
+from tokend_client import Client
 
 _TURN, _WARM, _TIMED = 2 * KB, 10, 40
 _CACHED, _UNCACHED = "tokend over gRPC (**cache hits**)", "tokend over gRPC, cache off"
@@ -22,29 +24,31 @@ def measure(lab: Lab) -> Section:
     history = _chat(fresh.take(_TURN, 256 + _WARM + _TIMED))
     resent = [history[: 257 + turn] for turn in range(_WARM + _TIMED)]
 
-    new, grown = {}, {}
-    for name, flags in ((_CACHED, []), (_UNCACHED, ["--chat-cache-bytes=0"])):
-        with (
-            lab.tokend(*flags) as server,
-            server.client() as client,
-            callers.http_caller(server.http) as exchange,
-        ):
-            if name == _CACHED:
-                new[TOKEND] = _time(exchange, requests, callers.rendered_ids)
-            grown[name] = _time(lambda chat: client.encode_chat(chat).buffer, resent, list)
-    if lab.vllm_rs:
-        with lab.vllm() as peer, callers.http_caller(peer.address) as exchange:
-            new[VLLM] = _time(exchange, requests, callers.rendered_ids)
-            grown[VLLM] = _time(
+    with contextlib.ExitStack() as stack:
+        cached, uncached = (
+            stack.enter_context(lab.tokend(*flags)) for flags in ([], ["--chat-cache-bytes=0"])
+        )
+        addresses = {TOKEND: cached.http} | (
+            {VLLM: stack.enter_context(lab.vllm()).address} if lab.vllm_rs else {}
+        )
+        http = {
+            name: stack.enter_context(callers.http_caller(address)) for name, address in addresses.items()
+        }
+        new_ms = _medians(
+            {name: timed(exchange, callers.rendered_ids) for name, exchange in http.items()}, requests
+        )
+
+        grown = {
+            _CACHED: _over_grpc(stack.enter_context(cached.client())),
+            _UNCACHED: _over_grpc(stack.enter_context(uncached.client())),
+        }
+        if VLLM in http:
+            grown[VLLM] = timed(
                 lambda chat: callers.rendered_ids(
-                    exchange(callers.http_request(callers.CHAT, messages=chat))
-                ),
-                resent,
-                list,
+                    http[VLLM](callers.http_request(callers.CHAT, messages=chat))
+                )
             )
-    for runs in (new, grown):
-        require_same_ids({name: ids for name, (_, ids) in runs.items()})
-    new_ms, grown_ms = ({name: ms for name, (ms, _) in runs.items()} for runs in (new, grown))
+        grown_ms = _medians(grown, resent)
 
     markdown = f"""
 ## Chat
@@ -76,8 +80,10 @@ def _chat(turns: list[str]) -> Chat:
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
 
 
-def _time(
-    call: Callable[[Any], Any], inputs: list[Any], ids_of: Callable[[Any], Iterable[int]]
-) -> tuple[float, str]:
-    seconds, results = callers.time_each(call, inputs)
-    return 1000 * median(seconds[_WARM:]), digest(map(ids_of, results))
+def _over_grpc(client: Client) -> Contender:
+    return timed(lambda chat: client.encode_chat(chat).buffer)
+
+
+def _medians(contenders: dict[str, Contender], inputs: list[Any]) -> dict[str, float]:
+    seconds = in_turns(contenders, inputs[:_WARM], inputs[_WARM:], 8)
+    return {name: 1000 * median(times) for name, times in seconds.items()}

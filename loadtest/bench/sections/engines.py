@@ -1,12 +1,14 @@
 """The kernel beside the libraries, with no socket in the way."""
 
 import base64
+import contextlib
 import random
 
 from loadtest.bench.lab import Lab
 from loadtest.bench.programs.in_process import KERNEL
-from loadtest.bench.report import Section, Target, ratio, require_same_ids, table
+from loadtest.bench.report import Section, Target, ratio, table
 from loadtest.bench.texts import KB, halves
+from loadtest.bench.turns import in_turns
 from loadtest.corpora import CORPORA
 
 _GOALS = {"prose": 3, "code": 3, "multilingual": 2}
@@ -19,22 +21,22 @@ def measure(lab: Lab) -> Section:
     for corpus in CORPORA:
         warm, texts = halves(corpus, 128 * KB)
         megabytes = sum(len(text.encode()) for text in texts) / _MB
-        runs = {name: lab.in_process(name, warm, texts, decode=corpus == "prose") for name in names}
-        require_same_ids({name: run["digest"] + run.get("text_digest", "") for name, run in runs.items()})
-        for name, run in runs.items():
-            speeds[name][corpus] = megabytes / sum(run["seconds"])
-            if "decode_seconds" in run:
-                speeds[name]["decode"] = megabytes / run["decode_seconds"]
+        with contextlib.ExitStack() as stack:
+            libraries = {name: stack.enter_context(lab.in_process(name)) for name in names}
+            seconds = {
+                corpus: in_turns({name: encode for name, (encode, _) in libraries.items()}, warm, texts, 4)
+            }
+            if corpus == "prose":
+                seconds["decode"] = in_turns(
+                    {name: decode for name, (_, decode) in libraries.items()}, [], texts, 4
+                )
+        for column, times in seconds.items():
+            for name in names:
+                speeds[name][column] = megabytes / sum(times[name])
 
-    hard = {size: _hard_texts(size * _MB) for size in (1, 10)}
-    seconds = {
-        size: lab.in_process(KERNEL, ["warm"], list(texts.values()))["seconds"]
-        for size, texts in hard.items()
-    }
-    hard_rows = [
-        [name, 1000 * small, 1000 * large]
-        for name, small, large in zip(hard[1], *seconds.values(), strict=True)
-    ]
+    small, large = _hard_texts(_MB), _hard_texts(10 * _MB)
+    with lab.in_process(KERNEL) as (encode, _):
+        hard_rows = [[name, *(1000 * s for s in encode([small[name], large[name]])[0])] for name in small]
     columns = [*CORPORA, "decode"]
     rows = [[name, *(row[column] for column in columns)] for name, row in speeds.items()]
     markdown = f"""

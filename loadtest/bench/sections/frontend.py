@@ -24,7 +24,8 @@ def measure(lab: Lab) -> Section:
             if lab.peer_python or mode == "tokend":
                 cores = CALLER_CORE if mode == "tokend" else ALL_CORES[:2]
                 settings = {**job, **load, "mode": mode, "address": server.address}
-                runs[name] = lab.run("frontend", settings, as_peer=bool(lab.peer_python), cores=cores)
+                with lab.program("frontend", as_peer=bool(lab.peer_python), cores=cores) as ask:
+                    runs[name] = ask(settings)
     require_same_ids({name: run["digest"] for name, run in runs.items()})
 
     rows = {

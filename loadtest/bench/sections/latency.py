@@ -1,47 +1,53 @@
 """One call at a time, against the size of the prompt."""
 
-from collections.abc import Sequence
+import contextlib
 from pathlib import Path
 from statistics import median
 
 from loadtest.bench import callers, plots
 from loadtest.bench.contenders import SIDECAR, TOKEND, VLLM
 from loadtest.bench.lab import Lab
-from loadtest.bench.report import Section, Target, number, ratio, require_same_ids, size_name, table
-from loadtest.bench.texts import KB, Fresh, digest
+from loadtest.bench.report import Section, Target, number, ratio, size_name, table
+from loadtest.bench.texts import KB, Fresh
+from loadtest.bench.turns import Contender, in_turns, timed
 
-_PROMPTS = {256: 400, KB: 300, 4 * KB: 200, 16 * KB: 60, 128 * KB: 21, 1024 * KB: 3}
+# For each size: how many prompts, and how many in a turn.
+_PROMPTS = {
+    256: (400, 50),
+    KB: (280, 40),
+    4 * KB: (160, 20),
+    16 * KB: (40, 8),
+    128 * KB: (28, 4),
+    1024 * KB: (3, 1),
+}
 _LONG = 128 * KB
-Timing = tuple[list[float], str]
 
 
 def measure(lab: Lab) -> Section:
     fresh = Fresh()
     warm = fresh.take(_LONG, 12) + fresh.take(KB, 500)
-    sizes = [size for size, count in _PROMPTS.items() for _ in range(count)]
-    texts = [text for size, count in _PROMPTS.items() for text in fresh.take(size, count)]
-
-    runs = _over_the_network(lab, lab.gemma, warm, texts)
-    if lab.vllm_rs:
-        runs[VLLM] = _through_vllm(lab, warm, texts)
-    for library in lab.libraries:
-        run = lab.in_process(library, warm, texts)
-        runs[library] = run["seconds"], run["digest"]
-    require_same_ids({name: ids for name, (_, ids) in runs.items()})
-    medians = {
-        name: {
-            size: 1000 * median(s for s, of in zip(seconds, sizes, strict=True) if of == size)
-            for size in _PROMPTS
-        }
-        for name, (seconds, _) in runs.items()
-    }
+    texts = {size: fresh.take(size, count) for size, (count, _) in _PROMPTS.items()}
+    with contextlib.ExitStack() as stack:
+        contenders = _servers(stack, lab, lab.gemma)
+        if lab.vllm_rs:
+            exchange = stack.enter_context(callers.http_caller(stack.enter_context(lab.vllm()).address))
+            contenders[VLLM] = timed(
+                lambda text: callers.rendered_ids(
+                    exchange(callers.http_request(callers.COMPLETIONS, prompt=text))
+                )
+            )
+        contenders |= {name: stack.enter_context(lab.in_process(name))[0] for name in lab.libraries}
+        medians: dict[str, dict[int, float]] = {name: {} for name in contenders}
+        for size, (_, per_turn) in _PROMPTS.items():
+            for name, seconds in in_turns(
+                contenders, warm if size == 256 else [], texts[size], per_turn
+            ).items():
+                medians[name][size] = 1000 * median(seconds)
     _plot(lab, medians)
 
-    qwen = _over_the_network(
-        lab, lab.qwen, warm, [text for text, of in zip(texts, sizes, strict=True) if of == _LONG]
-    )
-    require_same_ids({name: ids for name, (_, ids) in qwen.items()})
-    qwen_ms = {name: 1000 * median(seconds) for name, (seconds, _) in qwen.items()}
+    with contextlib.ExitStack() as stack:
+        qwen = in_turns(_servers(stack, lab, lab.qwen), warm, texts[_LONG], 4)
+    qwen_ms = {name: 1000 * median(seconds) for name, seconds in qwen.items()}
     lone, empty = _beside_an_empty_call(lab)
 
     wins = "; ".join(
@@ -63,7 +69,7 @@ list.
 
 Where offloading starts to win against each library: {wins}.
 
-On Qwen 3, which the library engine serves, 128 KB takes {_listed(qwen_ms)}. In alternating rounds, a lone 4
+On Qwen 3, which the library engine serves, 128 KB takes {_listed(qwen_ms)}. A lone 4
 KB call through the client takes {number(lone)} ms, and an empty grpcio round trip {number(empty)} ms.
 """
     long = {name: row[_LONG] for name, row in medians.items()}
@@ -78,27 +84,15 @@ KB call through the client takes {number(lone)} ms, and an empty grpcio round tr
     return Section(markdown, targets)
 
 
-def _over_the_network(lab: Lab, model: Path, warm: Sequence[str], texts: Sequence[str]) -> dict[str, Timing]:
-    runs = {}
-    with lab.tokend(model=model) as server, server.client() as client:
-        seconds, buffers = callers.time_each(lambda text: client.encode(text).buffer, [*warm, *texts])
-        runs[TOKEND] = seconds[len(warm) :], digest(buffers[len(warm) :])
+def _servers(stack: contextlib.ExitStack, lab: Lab, model: Path) -> dict[str, Contender]:
+    client = stack.enter_context(stack.enter_context(lab.tokend(model=model)).client())
+    servers = {TOKEND: timed(lambda text: client.encode(text).buffer)}
     if lab.peer_python:
-        with lab.plain_sidecar(model) as peer, callers.channel_to(peer.address) as channel:
-            seconds, replies = callers.time_each(callers.sidecar_method(channel), [*warm, *texts])
-            runs[SIDECAR] = seconds[len(warm) :], digest(reply.ids for reply in replies[len(warm) :])
-    return runs
-
-
-def _through_vllm(lab: Lab, warm: Sequence[str], texts: Sequence[str]) -> Timing:
-    with lab.vllm() as peer, callers.http_caller(peer.address) as exchange:
-        seconds, encodings = callers.time_each(
-            lambda text: callers.rendered_ids(
-                exchange(callers.http_request(callers.COMPLETIONS, prompt=text))
-            ),
-            [*warm, *texts],
+        channel = stack.enter_context(
+            callers.channel_to(stack.enter_context(lab.plain_sidecar(model)).address)
         )
-    return seconds[len(warm) :], digest(encodings[len(warm) :])
+        servers[SIDECAR] = timed(callers.sidecar_method(channel), lambda reply: reply.ids)
+    return servers
 
 
 def _beside_an_empty_call(lab: Lab) -> tuple[float, float]:
@@ -111,11 +105,13 @@ def _beside_an_empty_call(lab: Lab) -> tuple[float, float]:
         lab.empty_server() as peer,
         callers.channel_to(peer.address) as channel,
     ):
-        nothing = channel.unary_unary(callers.ENCODE)
-        for round_number in range(20):
-            ours, _ = callers.time_each(lambda text: client.encode(text).buffer, fresh.take(4 * KB, 125))
-            floor, _ = callers.time_each(nothing, [b""] * 125)
-            if round_number >= 4:
+        encode, nothing = (
+            timed(lambda text: client.encode(text).buffer),
+            timed(channel.unary_unary(callers.ENCODE)),
+        )
+        for turn in range(50):
+            ours, floor = encode(fresh.take(4 * KB, 50))[0], nothing([b""] * 50)[0]
+            if turn >= 10:
                 lone, empty = lone + ours, empty + floor
     return 1000 * median(lone), 1000 * median(empty)
 

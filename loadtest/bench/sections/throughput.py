@@ -27,6 +27,7 @@ _VARIANTS: dict[str, tuple[list[str], dict[str, Any]]] = {
     _TWO_WORKERS: ([], {"cores": ALL_CORES[:2]}),
 }
 _ROUNDS, _HEADROOM = 5, 0.6
+_H2LOAD_ROUNDS, _H2LOAD_CALLS = 15, 5000
 
 
 def measure(lab: Lab) -> Section:
@@ -103,7 +104,7 @@ async def _saturate(lab: Lab, name: str, size: int, *flags: str, **how: Any) -> 
 def _from_h2load(lab: Lab) -> dict[str, float]:
     request = EncodeRequest(text=Fresh().take(256, 100)[-1].encode()).SerializeToString()
     (WORK / "request").write_bytes(struct.pack(">BI", 0, len(request)) + request)
-    calls = 20_000
+    calls = _H2LOAD_CALLS
 
     def rate(address: str) -> float:
         headers = ["-H", "content-type: application/grpc", "-H", "te: trailers"]
@@ -133,8 +134,8 @@ def _from_h2load(lab: Lab) -> dict[str, float]:
             "tokend, batching off": unbatched.address,
             "empty handler": empty.address,
         }
-        rounds = [[rate(address) for address in addresses.values()] for _ in range(_ROUNDS)]
+        rounds = [[rate(address) for address in addresses.values()] for _ in range(_H2LOAD_ROUNDS)]
         # gRPC's failures are HTTP successes, so h2load cannot see them.
-        if ours.metric("tokend_requests_total", method="Encode", status="OK") != calls * _ROUNDS:
+        if ours.metric("tokend_requests_total", method="Encode", status="OK") != calls * _H2LOAD_ROUNDS:
             raise SystemExit("tokend refused some of h2load's calls")
     return {name: median(rates) for name, rates in zip(addresses, zip(*rounds, strict=True), strict=True)}

@@ -10,12 +10,13 @@ import logging
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
 from tokend.errors import Expired, Overloaded, RequestError
 from tokend.scheduling.budget import Budget
+from tokend.scheduling.lane_thread import LaneThread
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.metrics import Metrics
 from tokend.scheduling.roster import Roster
@@ -103,7 +104,9 @@ class Batcher:
     async def run_on_every_thread(self, work: Callable[[], None]) -> None:
         work()
         for lane in (self._short, self._long):
-            await self._loop.run_in_executor(lane.thread, work)
+            done = self._loop.create_future()
+            lane.thread.run(work, done.set_result)
+            await done
 
 
 class Lane:
@@ -123,7 +126,7 @@ class Lane:
         self._take_bytes = budget.reserve if name == "long" else budget.hold
         self._release_bytes = budget.release
         self._loop = asyncio.get_running_loop()
-        self.thread = ThreadPoolExecutor(1, f"{name}-lane")
+        self.thread = LaneThread(name)
         self._waiting: OrderedDict[Job[Any], None] = OrderedDict()
         self._waiting_bytes = 0
         self._recent_seconds = self._recent_bytes = 0.0
@@ -184,9 +187,7 @@ class Lane:
             return
         is_long = self._name == "long"
         threads = self._roster.claim_cores(self._worker, size // _BYTES_PER_CORE) if is_long else 1
-        self.thread.submit(
-            lambda: self._loop.call_soon_threadsafe(self._finish_batch, groups, size, _run(groups, threads))
-        )
+        self.thread.run(partial(_run, groups, threads), partial(self._finish_batch, groups, size))
 
     def _take_batch(self) -> tuple[list[_Group], int, float]:
         now, waiting = monotonic(), self._waiting
