@@ -41,7 +41,7 @@ _ENUMS: dict[str, dict[str | None, int]] = {
         "chars": wire.OFFSET_UNIT_CHARS,
     },
 }
-_PLAIN_KEYS = ("role", "content")
+_PLAIN_KEYS = ["role", "content"]
 
 
 class Requests:
@@ -93,7 +93,8 @@ class Requests:
             raise InvalidArgument("messages must be a list, such as [{'role': 'user', 'content': 'Hi'}]")
         name, pin = self.choose(model)
         options = dict(chat_options)
-        request = wire.EncodeChatRequest(
+        request = _with_messages(
+            messages,
             model=name,
             fingerprint=pin,
             tools_json=_json(tools, "tools"),
@@ -105,17 +106,6 @@ class Requests:
         )
         if add_generation_prompt is not None:
             request.add_generation_prompt = add_generation_prompt
-        add = request.messages.add
-        for message in messages:
-            # Most of a long history is plain turns, and these need no JSON at either end.
-            if type(message) is dict and tuple(message) == _PLAIN_KEYS and type(message["content"]) is str:
-                try:
-                    if message["role"]:
-                        add(**message)
-                        continue
-                except (TypeError, ValueError):
-                    pass  # The JSON form gets the better error.
-            add(json=_json(message, "a message") or b"null")
         return request.SerializeToString()
 
     def decode(self, ids: Ids, skip_special_tokens: bool, model: str | None) -> bytes:
@@ -132,6 +122,27 @@ class Requests:
             skip_special_tokens=skip_special_tokens,
             fingerprint=pin,
         ).SerializeToString()
+
+
+def _with_messages(messages: Iterable[Json], **fields: Any) -> wire.EncodeChatRequest:
+    """Most of a long history is plain turns, and these need no JSON at either end."""
+    messages = list(messages)
+    try:
+        typed = [
+            message
+            if type(message) is dict
+            and [*message] == _PLAIN_KEYS
+            and type(message["content"]) is type(message["role"]) is str
+            else _as_json(message)
+            for message in messages
+        ]
+        return wire.EncodeChatRequest(messages=typed, **fields)
+    except ValueError:  # A lone surrogate, for which the JSON form has the better error.
+        return wire.EncodeChatRequest(messages=map(_as_json, messages), **fields)
+
+
+def _as_json(message: Json) -> dict[str, Any]:
+    return {"json": _json(message, "a message") or b"null"}
 
 
 def utf8(text: str, what: str = "the text") -> bytes:

@@ -98,10 +98,10 @@ class EncodeStream(Stream):
         if isinstance(result, RequestError):
             status, size = result.status, answers.add(tag=tag, error=messages.error_reply(result)).ByteSize()
         elif is_chat:
-            answers.add(tag=tag, chat=(data := messages.chat_reply(result).SerializeToString()))
+            answers.add(tag=tag, chat=(data := messages.chat_reply(result)))
             status, size = Status.OK, len(data) + _TAG_BYTES
         else:
-            answers.add(tag=tag, encode=(data := messages.encoding_reply(result).SerializeToString()))
+            answers.add(tag=tag, encode=(data := messages.encoding_reply(result)))
             status, size = Status.OK, len(data) + _TAG_BYTES
         self._last_reply_bytes += size
         self._unsent_bytes += size

@@ -14,13 +14,14 @@ from tokend.scheduling.calls import Call
 from tokend.scheduling.service import Service
 from tokend.text.json_input import count_values, parse_json
 from tokend.text.tasks import Chat, Encoded, EncodeOptions, OffsetUnit
-from tokend.transport.rpc.fields import has_more_fields_than
+from tokend.transport.rpc.fields import field_header, has_more_fields_than
 from tokend_client.proto import tokenizer_pb2 as contract
 from tokend_client.proto import wire_pb2 as wire
 
 M = TypeVar("M", bound=Message)
 
 _FIELDS_PER_ITEM = 8
+_IDS_FIELD = wire.EncodeResponse.IDS_FIELD_NUMBER
 _TEXT_DEFAULTS = EncodeOptions()
 _CHAT_DEFAULTS = EncodeOptions(add_special_tokens=False)
 _OFFSET_UNITS: dict[int, OffsetUnit] = {wire.OFFSET_UNIT_BYTES: "bytes", wire.OFFSET_UNIT_CHARS: "chars"}
@@ -131,16 +132,23 @@ def _json_field(data: bytes, name: str, kind: type, depth: int) -> Any:
     return value
 
 
-def encoding_reply(encoded: Encoded) -> wire.EncodeResponse:
-    reply = wire.EncodeResponse(ids=encoded.ids, count=encoded.count)
+def encoding_reply(encoded: Encoded) -> bytes:
+    return b"".join(_encoding_parts(encoded))
+
+
+def chat_reply(encoded: Encoded) -> bytes:
+    parts = _encoding_parts(encoded)
+    header = field_header(wire.EncodeChatResponse.ENCODING_FIELD_NUMBER, sum(map(len, parts)))
+    return b"".join([header, *parts, wire.EncodeChatResponse(text=encoded.text).SerializeToString()])
+
+
+def _encoding_parts(encoded: Encoded) -> tuple[bytes, ...]:
+    """Serialized fields, end to end, are a message."""
+    rest = wire.EncodeResponse(count=encoded.count)
     if encoded.truncated or encoded.tokens or encoded.offsets:
-        reply.truncated, reply.offsets = encoded.truncated, encoded.offsets
-        reply.tokens.extend(encoded.tokens or ())
-    return reply
-
-
-def chat_reply(encoded: Encoded) -> wire.EncodeChatResponse:
-    return wire.EncodeChatResponse(encoding=encoding_reply(encoded), text=encoded.text)
+        rest.truncated, rest.offsets = encoded.truncated, encoded.offsets
+        rest.tokens.extend(encoded.tokens or ())
+    return field_header(_IDS_FIELD, len(encoded.ids)), encoded.ids, rest.SerializeToString()
 
 
 def error_reply(error: RequestError) -> wire.Error:

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
-from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -23,7 +22,7 @@ from tokend.transport.rpc.stream import Context, Stream
 
 logger = logging.getLogger(__name__)
 
-UnaryMethod = Callable[[Service, Call, bytes], Awaitable[Message]]
+UnaryMethod = Callable[[Service, Call, bytes], Awaitable[bytes]]
 
 SERVICE = "tokend.v1.Tokenizer"
 _UNARY: dict[str, UnaryMethod] = {
@@ -133,7 +132,7 @@ class GrpcServer:
                 if needs_headers:
                     self._authorize(call, context)
                 service.check_size(call.size)
-                reply = (await method(service, call, data)).SerializeToString()
+                reply = await method(service, call, data)
             except BaseException as error:
                 _read_headers(call, context)
                 calls.end(call, status_of(error))

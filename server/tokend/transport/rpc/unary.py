@@ -1,4 +1,4 @@
-"""The unary methods. Each takes a request's bytes and gives its reply, or raises."""
+"""The unary methods. Each takes a request's bytes and gives its reply's, or raises."""
 
 from importlib.metadata import version
 
@@ -11,17 +11,17 @@ from tokend_client.proto import wire_pb2 as wire
 _VERSION = version("tokend")
 
 
-async def encode(service: Service, call: Call, data: bytes) -> wire.EncodeResponse:
+async def encode(service: Service, call: Call, data: bytes) -> bytes:
     [result] = await messages.submit_text(service, call, data)
     return messages.encoding_reply(checked(result))
 
 
-async def encode_chat(service: Service, call: Call, data: bytes) -> wire.EncodeChatResponse:
+async def encode_chat(service: Service, call: Call, data: bytes) -> bytes:
     [result] = await messages.submit_chat(service, call, data)
     return messages.chat_reply(checked(result))
 
 
-async def encode_batch(service: Service, call: Call, data: bytes) -> wire.EncodeBatchResponse:
+async def encode_batch(service: Service, call: Call, data: bytes) -> bytes:
     messages.check_item_count(service, data, "max_batch_items")
     request = messages.parse(wire.EncodeBatchRequest, data)
     served = service.select(call, request.model, request.fingerprint)
@@ -31,19 +31,19 @@ async def encode_batch(service: Service, call: Call, data: bytes) -> wire.Encode
         if isinstance(result, RequestError):
             reply.results.add(error=messages.error_reply(result))
         else:
-            reply.results.add(encoding=messages.encoding_reply(result))
-    return reply
+            reply.results.add().encoding.MergeFromString(messages.encoding_reply(result))
+    return reply.SerializeToString()
 
 
-async def decode(service: Service, call: Call, data: bytes) -> wire.DecodeResponse:
+async def decode(service: Service, call: Call, data: bytes) -> bytes:
     request = messages.parse_with_ids(wire.DecodeRequest, data)
     served = service.select(call, request.model, request.fingerprint)
     skip = messages.flag(request, "skip_special_tokens", True)
     [result] = await service.decode(call, served, (request.ids,), skip)
-    return wire.DecodeResponse(text=checked(result))
+    return wire.DecodeResponse(text=checked(result)).SerializeToString()
 
 
-async def decode_batch(service: Service, call: Call, data: bytes) -> wire.DecodeBatchResponse:
+async def decode_batch(service: Service, call: Call, data: bytes) -> bytes:
     messages.check_item_count(service, data, "max_batch_items")
     request = messages.parse_with_ids(wire.DecodeBatchRequest, data)
     served = service.select(call, request.model, request.fingerprint)
@@ -55,10 +55,10 @@ async def decode_batch(service: Service, call: Call, data: bytes) -> wire.Decode
             reply.results.add(error=messages.error_reply(result))
         else:
             reply.results.add(text=result)
-    return reply
+    return reply.SerializeToString()
 
 
-async def get_info(service: Service, call: Call, data: bytes) -> wire.GetInfoResponse:
+async def get_info(service: Service, call: Call, data: bytes) -> bytes:
     messages.parse(wire.GetInfoRequest, data)
     return wire.GetInfoResponse(
         models=[
@@ -80,4 +80,4 @@ async def get_info(service: Service, call: Call, data: bytes) -> wire.GetInfoRes
         workers=service.roster.workers,
         worker=service.worker,
         server_id=service.roster.server_id,
-    )
+    ).SerializeToString()
