@@ -2,7 +2,7 @@
 
 A connection stays with the worker that accepted it, so a client with one would use one core. A
 survey asks each connection which worker it has, and opens more until it has them all. It runs in
-the background: after the first call, soon after a failure, and now and then while calls are made.
+the background: after the first call, soon after a failure, and every few seconds of use.
 """
 
 import json
@@ -23,7 +23,8 @@ from tokend_client.pipeline import Pipeline
 from tokend_client.proto import wire_pb2 as wire
 
 SURVEY_TIMEOUT = 2.0
-_SURVEY_EVERY = 30.0
+_SURVEY_EVERY = 4.0
+_LONGEST_PATIENCE = 60.0
 _SURVEY_AFTER_FAILURE = 1.0
 # On TCP the kernel picks the worker. This many tries each miss a given one less than once in 1,000.
 _TRIES_PER_WORKER = 7
@@ -118,6 +119,7 @@ class Connections:
         # For threads that make their first calls together: a connection opened twice would never be closed.
         self._lock = threading.Lock()
         self._survey_at = math.inf if fixed_count else 0.0
+        self._patience = _SURVEY_EVERY
         self.closed = False
 
     def pick(self, now: float) -> Connection:
@@ -168,9 +170,10 @@ class Connections:
             if connection not in found.values():
                 self._close(connection)
         self._adopt(list(found.values()))
-        self._survey_at = monotonic() + (
-            _SURVEY_EVERY if 0 < workers <= len(found) else 5 * _SURVEY_AFTER_FAILURE
-        )
+        # Behind a proxy some workers may never answer, and are not worth the tries every time.
+        is_complete = 0 < workers <= len(found)
+        self._patience = _SURVEY_EVERY if is_complete else min(2 * self._patience, _LONGEST_PATIENCE)
+        self._survey_at = monotonic() + self._patience
 
     def _adopt(self, wanted: list[Connection]) -> None:
         now = monotonic()

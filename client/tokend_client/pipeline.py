@@ -11,8 +11,9 @@ from tokend_client.proto import wire_pb2 as wire
 
 # A longer request gains nothing by sharing, and would hold up the others on its way out.
 MAX_REQUEST_BYTES = 16 << 10
-# Small enough that the server starts on one message while the callers fill the next.
-_REQUESTS_PER_MESSAGE = 64
+# A message takes half of a backlog, so that the server starts on it while the client builds the next.
+# A fixed few would fall behind on a busy event loop, which sends only one message a turn.
+_FEW_REQUESTS, _MOST_REQUESTS = 64, 1024
 # A stream stays with one replica, so in a pool it is replaced often to spread the load.
 _LIFETIME = 1.0
 _MAX_TIMEOUT_MS = 2**32 - 1
@@ -63,9 +64,9 @@ class Pipeline(Conversation):
             if not (self._unsent or self._cancelled):
                 return None
             message, self._cancelled = wire.EncodeStreamRequest(cancel=self._cancelled), []
-            taken = [
-                self._unsent.popitem(last=False) for _ in range(min(len(self._unsent), _REQUESTS_PER_MESSAGE))
-            ]
+            waiting = len(self._unsent)
+            count = min(waiting, max(_FEW_REQUESTS, waiting // 2), _MOST_REQUESTS)
+            taken = [self._unsent.popitem(last=False) for _ in range(count)]
         now, add = monotonic(), message.requests.add
         for tag, (is_chat, request, deadline, request_id) in taken:
             left = (deadline - now) * 1000

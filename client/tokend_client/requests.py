@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from tokend_client.errors import InvalidArgument
+from tokend_client.framing import field_header, plain_message_header
 from tokend_client.ids import Ids, pack_ids
 from tokend_client.proto import wire_pb2 as wire
 
@@ -42,6 +43,7 @@ _ENUMS: dict[str, dict[str | None, int]] = {
     },
 }
 _PLAIN_KEYS = ["role", "content"]
+_PLAIN_ROLES = ("user", "assistant", "system", "tool")
 
 
 class Requests:
@@ -60,13 +62,15 @@ class Requests:
         return name, self._fingerprint[name]
 
     def encode(self, text: str, add_special_tokens: bool, model: str | None, options: Json) -> bytes:
-        if add_special_tokens and not (options or model or self._model or self._fingerprint):
-            return wire.EncodeRequest(text=utf8(text)).SerializeToString()
+        data = utf8(text)
+        parts = [field_header(wire.EncodeRequest.TEXT_FIELD_NUMBER, len(data)), data]
         name, pin = self.choose(model)
         settings = _options(add_special_tokens, options) if options or not add_special_tokens else None
-        return wire.EncodeRequest(
-            text=utf8(text), model=name, options=settings, fingerprint=pin
-        ).SerializeToString()
+        if name or pin or settings is not None:
+            parts.append(
+                wire.EncodeRequest(model=name, options=settings, fingerprint=pin).SerializeToString()
+            )
+        return b"".join(parts)
 
     def encode_batch(
         self, texts: Iterable[str], add_special_tokens: bool, model: str | None, options: Json
@@ -93,8 +97,7 @@ class Requests:
             raise InvalidArgument("messages must be a list, such as [{'role': 'user', 'content': 'Hi'}]")
         name, pin = self.choose(model)
         options = dict(chat_options)
-        request = _with_messages(
-            messages,
+        request = wire.EncodeChatRequest(
             model=name,
             fingerprint=pin,
             tools_json=_json(tools, "tools"),
@@ -106,7 +109,7 @@ class Requests:
         )
         if add_generation_prompt is not None:
             request.add_generation_prompt = add_generation_prompt
-        return request.SerializeToString()
+        return b"".join([*_message_fields(messages), request.SerializeToString()])
 
     def decode(self, ids: Ids, skip_special_tokens: bool, model: str | None) -> bytes:
         name, pin = self.choose(model)
@@ -124,25 +127,19 @@ class Requests:
         ).SerializeToString()
 
 
-def _with_messages(messages: Iterable[Json], **fields: Any) -> wire.EncodeChatRequest:
+def _message_fields(messages: Iterable[Json]) -> list[bytes]:
     """Most of a long history is plain turns, and these need no JSON at either end."""
-    messages = list(messages)
-    try:
-        typed = [
-            message
-            if type(message) is dict
-            and [*message] == _PLAIN_KEYS
-            and type(message["content"]) is type(message["role"]) is str
-            else _as_json(message)
-            for message in messages
-        ]
-        return wire.EncodeChatRequest(messages=typed, **fields)
-    except ValueError:  # A lone surrogate, for which the JSON form has the better error.
-        return wire.EncodeChatRequest(messages=map(_as_json, messages), **fields)
-
-
-def _as_json(message: Json) -> dict[str, Any]:
-    return {"json": _json(message, "a message") or b"null"}
+    parts: list[bytes] = []
+    for message in messages:
+        if type(message) is dict and [*message] == _PLAIN_KEYS:
+            role, content = message.values()
+            if type(content) is str and role in _PLAIN_ROLES:
+                content = utf8(content, "a message")
+                parts += (plain_message_header(role, len(content)), content)
+                continue
+        whole = wire.ChatMessage(json=_json(message, "a message") or b"null")
+        parts.append(wire.EncodeChatRequest(messages=[whole]).SerializeToString())
+    return parts
 
 
 def utf8(text: str, what: str = "the text") -> bytes:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from tokend_client import errors
+from tokend_client.framing import split_first_field
 from tokend_client.proto import wire_pb2 as wire
 
 T = TypeVar("T")
@@ -15,9 +16,11 @@ class Encoding:
 
     __slots__ = ("_ids", "_packed", "_reply", "text")
 
-    def __init__(self, reply: wire.EncodeResponse, text: str | None = None) -> None:
+    def __init__(
+        self, reply: wire.EncodeResponse, text: str | None = None, packed: memoryview | None = None
+    ) -> None:
         self._reply = reply
-        self._packed: bytes | None = None
+        self._packed: bytes | memoryview | None = packed
         self._ids: list[int] | None = None
         # A chat's rendered prompt, with `return_text=True`.
         self.text = text
@@ -51,6 +54,12 @@ class Encoding:
         edges = memoryview(self._reply.offsets).cast("I")
         return list(zip(edges[::2], edges[1::2], strict=True))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        reply = wire.EncodeResponse()
+        reply.CopyFrom(self._reply)
+        reply.ids = self.buffer.tobytes()
+        return read_encoding, (reply.SerializeToString(), self.text)
+
     def __len__(self) -> int:
         return self._reply.count
 
@@ -79,11 +88,18 @@ class ServerInfo:
     workers: int
 
 
-def read_encoding(data: bytes) -> Encoding:
-    return Encoding(wire.EncodeResponse.FromString(data))
+def read_encoding(data: bytes | memoryview, text: str | None = None) -> Encoding:
+    """A long reply's ids stay where they arrived."""
+    if parts := split_first_field(data, wire.EncodeResponse.IDS_FIELD_NUMBER):
+        return Encoding(wire.EncodeResponse.FromString(bytes(parts[1])), text, parts[0])
+    return Encoding(wire.EncodeResponse.FromString(bytes(data)), text)
 
 
 def read_chat(data: bytes) -> Encoding:
+    if parts := split_first_field(data, wire.EncodeChatResponse.ENCODING_FIELD_NUMBER):
+        return read_encoding(
+            parts[0], wire.EncodeChatResponse.FromString(bytes(parts[1])).text.decode() or None
+        )
     reply = wire.EncodeChatResponse.FromString(data)
     return Encoding(reply.encoding, reply.text.decode() or None)
 

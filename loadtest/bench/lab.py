@@ -11,7 +11,6 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ import psutil
 
 from loadtest.bench.turns import Contender
 from loadtest.corpora import INSTALL
-from loadtest.server import Server, wait_until
+from loadtest.server import TOKEND, Server, wait_until
 from tokend.text.sources import read_files
 
 ROOT = Path(__file__).parents[2]
@@ -64,7 +63,7 @@ class Lab:
     def tokend(
         self, *flags: object, model: Path | None = None, cores: Collection[int] = SERVER_CORE
     ) -> Server:
-        return Server(model or self.gemma, *flags, workers=len(cores), preexec_fn=_pinned(cores))
+        return Server(model or self.gemma, *flags, workers=len(cores), command=[*_pinned(cores), *TOKEND])
 
     def empty_server(self) -> contextlib.AbstractContextManager[Peer]:
         return _serving([sys.executable, "-m", "loadtest.bench.programs.empty_server"])
@@ -91,13 +90,15 @@ class Lab:
             return json.loads(process.stdout.readline())
 
         with subprocess.Popen(
-            [str(part) for part in (python, "-m", f"loadtest.bench.programs.{name}", *arguments)],
+            [
+                str(part)
+                for part in (*_pinned(cores), python, "-m", f"loadtest.bench.programs.{name}", *arguments)
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             cwd=ROOT,
             env=os.environ | {"PYTHONPATH": str(ROOT / "client")},
-            preexec_fn=_pinned(cores),
         ) as process:
             yield ask
 
@@ -154,8 +155,9 @@ def cpu_seconds(*pids: int) -> float:
     return float(sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids))
 
 
-def _pinned(cores: Collection[int]) -> partial[None]:
-    return partial(os.sched_setaffinity, 0, cores)
+def _pinned(cores: Collection[int]) -> list[str]:
+    """Not a `preexec_fn`, which would run Python in a fork of a process that has gRPC's threads."""
+    return ["taskset", "--cpu-list", ",".join(map(str, cores))]
 
 
 def _copy_model(name: str, source: str) -> Path:
@@ -180,11 +182,10 @@ def _serving(command: list[object]) -> Iterator[Peer]:
             return caller.connect_ex(("127.0.0.1", port)) == 0
 
     with subprocess.Popen(
-        [*map(str, command), str(port)],
+        [*_pinned(SERVER_CORE), *map(str, command), str(port)],
         cwd=ROOT,
         # A log line for each request would be unfair to vllm-rs: tokend writes none.
         env=os.environ | {"RUST_LOG": "error", "VLLM_LOGGING_LEVEL": "ERROR"},
-        preexec_fn=_pinned(SERVER_CORE),
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     ) as process:

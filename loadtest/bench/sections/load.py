@@ -8,12 +8,14 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+import grpc
 import uvloop
 
 from loadtest.bench import callers, contenders, plots
 from loadtest.bench.lab import Lab
 from loadtest.bench.report import Section, number, percentile, table
 from loadtest.bench.texts import Fresh
+from tokend_client import Overloaded
 
 _RATES = (500, 1000, 2000, 4000, 8000, 16_000, 32_000, 48_000, 64_000, 96_000, 128_000)
 _SECONDS = 2
@@ -42,7 +44,8 @@ def measure(lab: Lab) -> Section:
 
 256 B texts arrive at random, whether or not earlier ones have been answered, for {_SECONDS} s or until the
 corpus ends. Latency counts from when a request was due. Each server's curve ends at the first rate that it
-and its one Python caller cannot keep up with. Milliseconds, median / p99:
+and its one Python caller cannot keep up with, or just before it if calls then fail. Milliseconds, median /
+p99:
 
 ![Latency against offered load](images/load.png)
 
@@ -62,7 +65,12 @@ async def _climb(lab: Lab, name: str) -> dict[int, tuple[float, float]]:
             await callers.closed_loop(server.encode, fresh.take(256, _WARM_UP), 16)
             while rates and (count := min(rates[0] * _SECONDS, most)) <= fresh.left(256):
                 rate = rates.pop(0)
-                seconds = await _offer(server.encode, fresh.take(256, count), rate)
+                try:
+                    seconds = await _offer(server.encode, fresh.take(256, count), rate)
+                except ExceptionGroup as failures:
+                    if failures.subgroup((grpc.RpcError, Overloaded)) is None:
+                        raise
+                    return curve
                 curve[rate] = 1000 * percentile(seconds, 0.5), 1000 * percentile(seconds, 0.99)
                 if curve[rate][0] > _SATURATED_MS:
                     return curve

@@ -1,8 +1,7 @@
-"""The protobuf wire format, for the two jobs where building a message costs too much.
+"""Walks the fields of a serialized message without building it.
 
-An empty item takes two bytes on the wire and dozens once parsed, so a large request is counted, or
+An empty item takes two bytes on the wire and dozens once parsed, so a large message is counted, or
 cut into parts, before protobuf sees it. Whatever is malformed ends the walk, for the parser to refuse.
-And protobuf copies a long field several times, so a reply's ids are framed here.
 """
 
 from collections.abc import Iterator
@@ -38,15 +37,6 @@ def in_parts(data: bytes) -> Iterator[bytes]:
             yield data[start:end]
             start = end
     yield data[start:]
-
-
-def field_header(number: int, length: int) -> bytes:
-    """What precedes the value of a length-delimited field numbered up to 15."""
-    header = [number << 3 | _DELIMITED]
-    while length > 0x7F:
-        header.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*header, length])
 
 
 def _fields(data: bytes, position: int, end: int) -> Iterator[tuple[int, int, int]]:

@@ -14,7 +14,8 @@ from tokend.scheduling.calls import Call
 from tokend.scheduling.service import Service
 from tokend.text.json_input import count_values, parse_json
 from tokend.text.tasks import Chat, Encoded, EncodeOptions, OffsetUnit
-from tokend.transport.rpc.fields import field_header, has_more_fields_than
+from tokend.transport.rpc.fields import has_more_fields_than
+from tokend_client.framing import field_header
 from tokend_client.proto import tokenizer_pb2 as contract
 from tokend_client.proto import wire_pb2 as wire
 
@@ -143,7 +144,6 @@ def chat_reply(encoded: Encoded) -> bytes:
 
 
 def _encoding_parts(encoded: Encoded) -> tuple[bytes, ...]:
-    """Serialized fields, end to end, are a message."""
     rest = wire.EncodeResponse(count=encoded.count)
     if encoded.truncated or encoded.tokens or encoded.offsets:
         rest.truncated, rest.offsets = encoded.truncated, encoded.offsets
