@@ -29,6 +29,8 @@ Result = TypeVar("Result")
 ITEM_BYTES = 64
 # The least work that is worth a further core.
 _BYTES_PER_CORE = 128 << 10
+# On a busy core, the loop and the short lane must not wait out the long lane's time slice.
+_LONG_NICENESS = 5
 # A lane's pace is that of its last few dozen batches. The prior keeps one slow, tiny batch from setting it.
 _DECAY = 0.95
 _PRIOR_BYTES = 256 << 10
@@ -126,7 +128,7 @@ class Lane:
         self._take_bytes = budget.reserve if name == "long" else budget.hold
         self._release_bytes = budget.release
         self._loop = asyncio.get_running_loop()
-        self.thread = LaneThread(name)
+        self.thread = LaneThread(name, _LONG_NICENESS if name == "long" else 0)
         self._waiting: OrderedDict[Job[Any], None] = OrderedDict()
         self._waiting_bytes = 0
         self._recent_seconds = self._recent_bytes = 0.0
