@@ -61,6 +61,9 @@ to the reply's:
 A 512 KB conversation sent again with one new turn, from the messages to the ids:
 
 {table(["", "ms"], [[name, ms] for name, ms in grown_ms.items()])}
+
+The cache saves the encoding, which under the kernel is the smaller part. The whole conversation still
+travels, is parsed and rendered, and its ids travel back.
 """
     targets = [
         Target(

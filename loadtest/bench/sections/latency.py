@@ -1,6 +1,8 @@
 """One call at a time, against the size of the prompt."""
 
 import contextlib
+import math
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -51,7 +53,7 @@ def measure(lab: Lab) -> Section:
     lone, empty = _beside_an_empty_call(lab)
 
     wins = "; ".join(
-        f"{library}, {_wins_from(medians[TOKEND], medians[library])}" for library in lab.libraries
+        f"{library} {_wins_from(medians[TOKEND], medians[library])}" for library in lab.libraries
     )
     rows = [
         [name + " (in-process)" * (name in lab.libraries), *row.values()] for name, row in medians.items()
@@ -67,10 +69,11 @@ list.
 
 {table(["", *map(size_name, _PROMPTS)], rows)}
 
-Where offloading starts to win against each library: {wins}.
+Offloading starts to win against {wins}.
 
-On Qwen 3, which the library engine serves, 128 KB takes {_listed(qwen_ms)}. A lone 4
-KB call through the client takes {number(lone)} ms, and an empty grpcio round trip {number(empty)} ms.
+On Qwen 3, which the library engine serves, 128 KB takes {_listed(qwen_ms)}. A lone 4 KB call through the
+client takes {number(lone)} ms, and an empty grpcio round trip {number(empty)} ms. The difference is the
+kernel, the payload and the deadline, and then tokend's own Python, which runs from cold processor caches.
 """
     long = {name: row[_LONG] for name, row in medians.items()}
     fastest = min(long[library] for library in lab.libraries) if lab.peer_python else None
@@ -117,11 +120,15 @@ def _beside_an_empty_call(lab: Lab) -> tuple[float, float]:
 
 
 def _wins_from(ours: dict[int, float], theirs: dict[int, float]) -> str:
-    losses = [size for size in ours if ours[size] >= theirs[size]]
-    larger = [size for size in ours if size > max(losses, default=0)]
-    if not larger:
+    """Where the two lines of the plot last cross."""
+    lead = {size: math.log(theirs[size] / ours[size]) for size in ours}
+    if lead[max(lead)] <= 0:
         return "never"
-    return f"between {size_name(max(losses))} and {size_name(larger[0])}" if losses else "at every size"
+    for small, large in reversed(list(pairwise(lead))):
+        if lead[small] <= 0:
+            crossing = small * (large / small) ** (lead[small] / (lead[small] - lead[large]))
+            return f"at about {crossing / KB:.2g} KB"
+    return "at every size"
 
 
 def _listed(milliseconds: dict[str, float]) -> str:

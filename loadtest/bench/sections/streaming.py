@@ -1,6 +1,8 @@
 """Detokenizing for generation: a message a step, beside a call a token."""
 
 import time
+from collections.abc import Callable
+from statistics import mean, median
 
 import uvloop
 
@@ -10,7 +12,8 @@ from loadtest.bench.report import Section, Target, table
 from loadtest.bench.texts import KB, Fresh
 from tokend_client import AsyncClient, Client
 
-_SEQUENCES, _STEPS, _WARM_STEPS, _UNARY_CALLS = 256, 1500, 300, 8000
+_SEQUENCES, _STEPS, _WARM_STEPS, _UNARY_CALLS, _ROUNDS = 256, 600, 100, 2000, 7
+_STOPS = ["\nUser:", "</answer>"]
 _STEPPED = "`Client.step_streams`"
 
 
@@ -21,22 +24,24 @@ def measure(lab: Lab) -> Section:
         expected = client.decode_batch(generations)
         steps = [list(step) for step in zip(*generations, strict=True)]
         tokens = [[token] for generation in generations for token in generation][:_UNARY_CALLS]
-        rates = {
-            _STEPPED: _stepped(client, steps, expected, []),
-            "The same, with two stop strings each": _stepped(
-                client, steps, expected, ["\nUser:", "</answer>"]
-            ),
-            "`AsyncClient`, a task awaiting each sequence's own `step`": uvloop.run(
+        ways: dict[str, Callable[[], float]] = {
+            _STEPPED: lambda: _stepped(client, steps, expected, []),
+            "The same, with two stop strings each": lambda: _stepped(client, steps, expected, _STOPS),
+            "`AsyncClient`, a task for each sequence": lambda: uvloop.run(
                 _tasks(server.address, generations)
             ),
-            "A unary Decode a token, one at a time": len(tokens)
-            / sum(callers.time_each(client.decode, tokens)[0]),
-            f"A unary Decode a token, {_SEQUENCES} at once": uvloop.run(_unary(server.address, tokens)),
+            "A unary Decode a token, one at a time": lambda: (
+                1 / mean(callers.time_each(client.decode, tokens)[0])
+            ),
+            "A unary Decode a token, all at once": lambda: uvloop.run(_unary(server.address, tokens)),
         }
+        rounds = [{name: way() for name, way in ways.items()} for _ in range(_ROUNDS)]
+    rates = {name: median(each[name] for each in rounds) for name in ways}
     markdown = f"""
 ## Streaming decode
 
-{_SEQUENCES} sequences, each given one id a step for {_STEPS:,} steps, through the client.
+{_SEQUENCES} sequences, each given one id a step for {_STEPS:,} steps, through the client; the median of
+{_ROUNDS} rounds.
 
 {table(["", "Tokens a second"], [[name, rate] for name, rate in rates.items()])}
 """

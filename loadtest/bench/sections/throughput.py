@@ -1,5 +1,6 @@
 """Many short requests at once, what each design choice buys, and the sizing that follows."""
 
+import contextlib
 import math
 import re
 import struct
@@ -18,37 +19,35 @@ from loadtest.bench.texts import KB, Fresh, digest
 from tokend_client.proto.wire_pb2 import EncodeRequest
 
 _COALESCED, _UNARY, _TWO_WORKERS = "tokend", "tokend, unary calls", "tokend, two workers"
-_VARIANTS: dict[str, tuple[list[str], dict[str, Any]]] = {
-    _COALESCED: ([], {}),
-    "tokend, batching off": (["--batch-bytes=0"], {}),
-    "tokend, library engine": (["--engine=library"], {}),
-    "tokend, library engine, batching off": (["--engine=library", "--batch-bytes=0"], {}),
-    _UNARY: ([], {"coalesce": False}),
-    _TWO_WORKERS: ([], {"cores": ALL_CORES[:2]}),
+# For each row: the server, its flags, and how it is placed and called.
+Variant = tuple[str, list[str], dict[str, Any]]
+_VARIANTS: dict[str, Variant] = {
+    _COALESCED: (TOKEND, [], {}),
+    "tokend, batching off": (TOKEND, ["--batch-bytes=0"], {}),
+    "tokend, library engine": (TOKEND, ["--engine=library"], {}),
+    "tokend, library engine, batching off": (TOKEND, ["--engine=library", "--batch-bytes=0"], {}),
+    _UNARY: (TOKEND, [], {"coalesce": False}),
+    _TWO_WORKERS: (TOKEND, [], {"cores": ALL_CORES[:2]}),
+    SIDECAR: (SIDECAR, [], {}),
+    VLLM: (VLLM, [], {}),
 }
 _ROUNDS, _HEADROOM = 5, 0.6
 _H2LOAD_ROUNDS, _H2LOAD_CALLS = 15, 5000
 
 
 def measure(lab: Lab) -> Section:
-    short = {
-        name: uvloop.run(_saturate(lab, TOKEND, 256, *flags, **how))
-        for name, (flags, how) in _VARIANTS.items()
-    }
-    short |= {
-        name: uvloop.run(_saturate(lab, name, 256)) for name in contenders.available(lab) if name != TOKEND
-    }
-    require_same_ids({name: ids for name, (_, _, ids) in short.items()})
-    rates = {name: rate for name, (rate, _, _) in short.items()}
+    usable = {name: variant for name, variant in _VARIANTS.items() if variant[0] in contenders.available(lab)}
+    short, alone = uvloop.run(_saturate(lab, usable, 256)), {TOKEND: _VARIANTS[_COALESCED]}
+    rates = {name: rate for name, (rate, _) in short.items()}
     native = _from_h2load(lab) if lab.h2load else {}
     sized = {
         "256 B, coalesced": short[_COALESCED][1],
         "256 B, unary": short[_UNARY][1],
-        "4 KB, coalesced": uvloop.run(_saturate(lab, TOKEND, 4 * KB))[1],
-        "128 KB": uvloop.run(_saturate(lab, TOKEND, 128 * KB))[1],
+        "4 KB, coalesced": uvloop.run(_saturate(lab, alone, 4 * KB))[TOKEND][1],
+        "128 KB": uvloop.run(_saturate(lab, alone, 128 * KB))[TOKEND][1],
     }
     sizing = [[name, 1 / cost, f"{math.ceil(1e6 * cost / _HEADROOM):,}"] for name, cost in sized.items()]
-    rows = [[name, rate, 1e6 * cost] for name, (rate, cost, _) in short.items()]
+    rows = [[name, rate, 1e6 * cost] for name, (rate, cost) in short.items()]
     markdown = f"""
 ## Many short requests
 
@@ -86,19 +85,29 @@ too.
     return Section(markdown, targets)
 
 
-async def _saturate(lab: Lab, name: str, size: int, *flags: str, **how: Any) -> tuple[float, float, str]:
-    """Requests a second, the server's CPU seconds for each, and a digest of the ids."""
+async def _saturate(lab: Lab, variants: dict[str, Variant], size: int) -> dict[str, tuple[float, float]]:
+    """For each: requests a second, and the server's CPU seconds for each request."""
     fresh = Fresh()
     count = fresh.left(size) // (_ROUNDS + 1)
-    async with contenders.start(lab, name, *flags, **how) as server:
-        await callers.closed_loop(server.encode, fresh.take(size, count), CALLERS)
-        cpu = cpu_seconds(*server.pids)
-        rates, digests = [], ""
-        for _ in range(_ROUNDS):
-            rate, results = await callers.closed_loop(server.encode, fresh.take(size, count), CALLERS)
-            rates.append(rate)
-            digests += digest(map(contenders.ids_of, results))
-        return median(rates), (cpu_seconds(*server.pids) - cpu) / (count * _ROUNDS), digests
+    rates: dict[str, list[float]] = {name: [] for name in variants}
+    async with contextlib.AsyncExitStack() as stack:
+        servers = {
+            name: await stack.enter_async_context(contenders.start(lab, server, *flags, **how))
+            for name, (server, flags, how) in variants.items()
+        }
+        cpu = dict.fromkeys(variants, 0.0)
+        for is_warm in [False] + [True] * _ROUNDS:
+            texts, digests = fresh.take(size, count), {}
+            for name, running in servers.items():
+                before = cpu_seconds(*running.pids)
+                rate, results = await callers.closed_loop(running.encode, texts, CALLERS)
+                if is_warm:
+                    rates[name].append(rate)
+                    cpu[name] += cpu_seconds(*running.pids) - before
+                digests[name] = digest(map(contenders.ids_of, results))
+                del results  # Or the next contender's collections would walk them.
+            require_same_ids(digests)
+    return {name: (median(rates[name]), cpu[name] / (count * _ROUNDS)) for name in variants}
 
 
 def _from_h2load(lab: Lab) -> dict[str, float]:
@@ -108,18 +117,8 @@ def _from_h2load(lab: Lab) -> dict[str, float]:
 
     def rate(address: str) -> float:
         headers = ["-H", "content-type: application/grpc", "-H", "te: trailers"]
-        command = [
-            str(lab.h2load),
-            "-n",
-            str(calls),
-            "-c",
-            "4",
-            "-m",
-            "16",
-            "-d",
-            str(WORK / "request"),
-            *headers,
-        ]
+        load = f"-n {calls} -c 4 -m 16".split()
+        command = [str(lab.h2load), *load, "-d", str(WORK / "request"), *headers]
         started = time.perf_counter()
         output = subprocess.check_output(
             [*command, f"http://{address}{callers.ENCODE}"], text=True, timeout=120

@@ -1,6 +1,7 @@
 """The kinds of work that a model does in a batch, and the metrics that each leaves."""
 
 import math
+from collections.abc import Sequence
 
 from tokend.errors import RequestError
 from tokend.scheduling.metrics import Metrics
@@ -25,10 +26,12 @@ class EncodeTexts(_Counted):
     def __init__(self, model: Model, metrics: Metrics, worker: int) -> None:
         super().__init__(model, "encode", metrics, worker)
 
-    def run(self, items: list[bytes], options: EncodeOptions, threads: int) -> list[Encoded | RequestError]:
-        return [*self._model.encode(items, options, threads)]
+    def run(
+        self, items: list[bytes], options: EncodeOptions, threads: int
+    ) -> Sequence[Encoded | RequestError]:
+        return self._model.encode(items, options, threads)
 
-    def record(self, items: list[bytes], results: list[Encoded | RequestError]) -> None:
+    def record(self, items: list[bytes], results: Sequence[Encoded | RequestError]) -> None:
         self._text_bytes.add(sum(map(len, items)))
         self._tokens.add(sum([result.count for result in results if isinstance(result, Encoded)]))
 
@@ -44,10 +47,12 @@ class EncodeChats(_Counted):
         self._misses = metrics.chat_cache.series(worker, model.name, "miss")
         self._cache_size = metrics.chat_cache_size.series(worker)
 
-    def run(self, items: list[Chat], options: EncodeOptions, threads: int) -> list[Encoded | RequestError]:
-        return [*self._encoder.encode(items, options, threads)]
+    def run(
+        self, items: list[Chat], options: EncodeOptions, threads: int
+    ) -> Sequence[Encoded | RequestError]:
+        return self._encoder.encode(items, options, threads)
 
-    def record(self, items: list[Chat], results: list[Encoded | RequestError]) -> None:
+    def record(self, items: list[Chat], results: Sequence[Encoded | RequestError]) -> None:
         for result in results:
             if isinstance(result, Encoded):
                 self._tokens.add(result.count)
@@ -61,9 +66,9 @@ class DecodeSequences(_Counted):
     def __init__(self, model: Model, metrics: Metrics, worker: int) -> None:
         super().__init__(model, "decode", metrics, worker)
 
-    def run(self, items: list[bytes], options: bool, threads: int) -> list[bytes | RequestError]:
-        return [*self._model.decode(items, skip_special_tokens=options)]
+    def run(self, items: list[bytes], options: bool, threads: int) -> Sequence[bytes | RequestError]:
+        return self._model.decode(items, skip_special_tokens=options)
 
-    def record(self, items: list[bytes], results: list[bytes | RequestError]) -> None:
+    def record(self, items: list[bytes], results: Sequence[bytes | RequestError]) -> None:
         self._tokens.add(sum(map(len, items)) // ID_BYTES)
         self._text_bytes.add(sum([len(result) for result in results if isinstance(result, bytes)]))

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokend.errors import InvalidInput, OtherFingerprint, RequestError, UnknownModel
-from tokend.scheduling.batcher import Batcher, Job
+from tokend.scheduling.batch import Job
+from tokend.scheduling.batcher import Batcher
 from tokend.scheduling.budget import Budget
 from tokend.scheduling.calls import Call, CallLog
 from tokend.scheduling.limits import Limits, Tuning

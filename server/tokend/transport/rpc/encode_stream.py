@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 from tokend.errors import Cancelled, InvalidInput, RequestError, Status
-from tokend.scheduling.batcher import Job
+from tokend.scheduling.batch import Job
 from tokend.scheduling.calls import Call
 from tokend.scheduling.service import Service
 from tokend.text.tasks import Encoded

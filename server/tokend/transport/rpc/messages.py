@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from tokend.errors import InvalidInput, RequestError
-from tokend.scheduling.batcher import Job
+from tokend.scheduling.batch import Job
 from tokend.scheduling.calls import Call
 from tokend.scheduling.service import Service
 from tokend.text.json_input import count_values, parse_json
