@@ -114,8 +114,8 @@ class AsyncClient(ClientCore):
         skip_special_tokens: bool = True,
         model: str | None = None,
         *,
-        stop: str | Sequence[str] = (),
-        stop_ids: Ids = (),
+        stop: str | Sequence[str] | None = None,
+        stop_ids: Ids | None = None,
         echo: bool = False,
         timeout: float | None = None,
     ) -> "AsyncDecodeStream":
@@ -218,6 +218,8 @@ class AsyncClient(ClientCore):
                 finally:
                     self._deadlines.forget(waiter)
             except TokendError as error:
+                if operation.texts is not None:
+                    return operation.texts
                 failures += 1
                 if failures >= PROBE_AFTER_FAILURES and isinstance(error, errors.Unavailable):
                     error = await self._refusal(operation, deadline) or error
@@ -255,9 +257,7 @@ class AsyncClient(ClientCore):
 class AsyncDecodeStream(SequenceState):
     """`DecodeStream`, awaited. A step that is cancelled still happens, and its text is lost."""
 
-    def __init__(self, client: AsyncClient, *state: Any) -> None:
-        super().__init__(*state)
-        self._client = client
+    _client: AsyncClient
 
     async def prefill(self, ids: Ids, *, timeout: float | None = None) -> str:
         return self._outcome(

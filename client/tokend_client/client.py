@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Self, TypeVar, Unpack
+from typing import Self, TypeVar, Unpack
 
 import grpc
 
@@ -116,8 +116,8 @@ class Client(ClientCore):
         skip_special_tokens: bool = True,
         model: str | None = None,
         *,
-        stop: str | Sequence[str] = (),
-        stop_ids: Ids = (),
+        stop: str | Sequence[str] | None = None,
+        stop_ids: Ids | None = None,
         echo: bool = False,
         timeout: float | None = None,
     ) -> "DecodeStream":
@@ -187,6 +187,8 @@ class Client(ClientCore):
                 waiter: Future[list[str]] = Future()
                 return _wait(waiter, deadline, self._submit(operation, waiter).abandon)
             except TokendError as error:
+                if operation.texts is not None:
+                    return operation.texts
                 failures += 1
                 if failures >= PROBE_AFTER_FAILURES and isinstance(error, errors.Unavailable):
                     error = self._refusal(operation, deadline) or error
@@ -221,9 +223,7 @@ class Client(ClientCore):
 class DecodeStream(SequenceState):
     """One sequence being decoded. As a context manager, it frees the sequence at the end."""
 
-    def __init__(self, client: Client, *state: Any) -> None:
-        super().__init__(*state)
-        self._client = client
+    _client: Client
 
     def prefill(self, ids: Ids, *, timeout: float | None = None) -> str:
         """Takes more of the prompt, before the first step. Gives its text only with `echo`."""

@@ -22,6 +22,8 @@ C = TypeVar("C", bound=Conversation)
 _RETRY_DELAYS = (0, 0, 0.01, 0.03, 0.1, 0.2, 0.4, 0.8, 1.0)
 # A stream that breaks this often in a row may have been refused, with the reason lost on the way.
 PROBE_AFTER_FAILURES = 3
+# gRPC takes a far longer timeout for one that has passed.
+_FOREVER = 365 * 86400
 
 
 class ClientCore(ABC):
@@ -111,7 +113,9 @@ class ClientCore(ABC):
             if link is None or link.ending:
                 connection = self._connections.pick(monotonic())
                 self._links = {other: kept for other, kept in self._links.items() if not kept.ending}
-                link = self._links[name] = self._begin(SequenceLink(name, pin), connection, "DecodeStream")
+                link = self._links[name] = self._begin(
+                    SequenceLink(self, name, pin), connection, "DecodeStream"
+                )
         link.submit(operation, waiter)
         return link
 
@@ -130,7 +134,8 @@ class ClientCore(ABC):
         return "Decode", request, min(deadline, monotonic() + SURVEY_TIMEOUT), None
 
     def _deadline(self, timeout: float | None) -> float:
-        return monotonic() + (self._timeout if timeout is None else timeout)
+        seconds = self._timeout if timeout is None else timeout
+        return monotonic() + seconds if seconds < _FOREVER else math.inf
 
     def _retry_delay(self, error: TokendError, failures: int, deadline: float) -> float:
         """How long to wait before the next try. Raises the error if there should be none."""
@@ -147,7 +152,8 @@ class ClientCore(ABC):
         return delay
 
 
-def _header(value: str, name: str) -> str:
+def _header(given: object, name: str) -> str:
+    value = str(given)
     if not (value.isascii() and value.isprintable() and len(value) <= 4096):
-        raise InvalidArgument(f"{name} travels in a header; use at most 4,000 characters of printable ASCII")
+        raise InvalidArgument(f"{name} travels in a header; use at most 4,096 characters of printable ASCII")
     return value

@@ -1,5 +1,6 @@
 """Packs ids for the wire, without a Python int for each where they are already in a buffer."""
 
+import operator
 from array import array
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -41,4 +42,7 @@ def pack_ids(ids: Any) -> bytes:
 
 
 def _is_id(value: Any) -> bool:
-    return hasattr(value, "__index__") and 0 <= value < 1 << 32
+    try:
+        return 0 <= operator.index(value) < 1 << 32
+    except TypeError:
+        return False

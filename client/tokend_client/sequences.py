@@ -34,7 +34,7 @@ _numbers = count()
 class SequenceState:
     """What the caller's handle knows of its sequence. Use it for one call at a time."""
 
-    def __init__(self, model: str, opening: wire.OpenSequence, echo: bool) -> None:
+    def __init__(self, client: Any, model: str, opening: wire.OpenSequence, echo: bool) -> None:
         # The prompt as text, with `echo=True`.
         self.prompt_text = ""
         # The stop string or stop id that ended the text, once one has.
@@ -44,7 +44,7 @@ class SequenceState:
         # Why the sequence failed, if it has. Its next call raises this.
         self.error: TokendError | None = None
         self._number = next(_numbers) % 2**32
-        self._model, self._opening, self._echo = model, opening, echo
+        self._client, self._model, self._opening, self._echo = client, model, opening, echo
         self._checkpoint = b""
         self._has_context = self._finished = False
         # Has the server free the sequence, without waiting. It also runs if the handle is dropped.
@@ -77,10 +77,13 @@ class Operation:
     states: Sequence[SequenceState]
     ids: bytes = b""
     counts: bytes = b""
+    # Set together with the checkpoints. A caller whose deadline passed meanwhile must still take it.
+    texts: list[str] | None = None
 
     @classmethod
     def step(cls, states: Sequence[SequenceState], ids: Sequence[int | Ids] | Ids) -> "Operation":
         each: Any = ids.buffer if isinstance(ids, Encoding) else ids
+        states = tuple(states)  # The caller's list may have changed by the time of a retry.
         if len(states) != len(each):
             raise InvalidArgument(
                 f"there are {len(states)} streams but ids for {len(each)}; give each its ids"
@@ -95,12 +98,14 @@ class Operation:
             return cls("step", states, b"".join(runs), pack_ids([len(run) // 4 for run in runs]))
 
 
-def opening(skip_special_tokens: bool, stop: str | Sequence[str], stop_ids: Ids) -> wire.OpenSequence:
-    strings = [stop] if isinstance(stop, str) else stop
+def opening(
+    skip_special_tokens: bool, stop: str | Sequence[str] | None, stop_ids: Ids | None
+) -> wire.OpenSequence:
+    strings = [stop] if isinstance(stop, str) else stop or ()
     return wire.OpenSequence(
         skip_special_tokens=skip_special_tokens,
         stop_strings=[utf8(string, "a stop string").decode() for string in strings],
-        stop_ids=array("I", pack_ids(stop_ids)),
+        stop_ids=array("I", pack_ids(() if stop_ids is None else stop_ids)),
     )
 
 
@@ -113,9 +118,9 @@ def prompt_attempts(prompt_ids: Ids, echo: bool) -> list[Any]:
 class SequenceLink(Conversation):
     """One message is in flight at a time; the calls made meanwhile share the next."""
 
-    def __init__(self, model: str, fingerprint: str) -> None:
+    def __init__(self, client: object, model: str, fingerprint: str) -> None:
         self._lock = threading.Lock()
-        self._model, self._fingerprint = model, fingerprint
+        self._client, self._model, self._fingerprint = client, model, fingerprint
         self._reason: TokendError | None = None
         self._open: set[int] = set()
         self._states: weakref.WeakValueDictionary[int, SequenceState] = weakref.WeakValueDictionary()
@@ -192,18 +197,19 @@ class SequenceLink(Conversation):
                     state._apply(update)
                 if update.HasField("error"):
                     self._open.discard(number)
+            texts, start = reply.texts[:], 0
+            for operation, numbers, _ in answered:
+                if operation.kind == "step":
+                    operation.texts, start = texts[start : start + len(numbers)], start + len(numbers)
+                else:
+                    operation.states[0]._finished |= operation.kind == "finish"
+                    operation.texts = [updates[numbers[0]].echo + updates[numbers[0]].flushed]
             more = bool(self._unsent)
         if more:
             self.duplex.wake()
-        texts, start = reply.texts[:], 0
-        for operation, numbers, waiter in answered:
-            if operation.kind == "step":
-                result, start = texts[start : start + len(numbers)], start + len(numbers)
-            else:
-                operation.states[0]._finished |= operation.kind == "finish"
-                result = [updates[numbers[0]].echo + updates[numbers[0]].flushed]
+        for operation, _, waiter in answered:
             if not waiter.done():
-                waiter.set_result(result)
+                waiter.set_result(operation.texts)
 
     def abandon(self) -> None:
         """For when a reply is overdue. Every sequence stays at its checkpoint, and resumes elsewhere."""
@@ -227,5 +233,9 @@ class SequenceLink(Conversation):
                 raise copy.copy(state.error)
             if state._finished:
                 raise InvalidArgument("a decode stream is already finished; open a new one")
+            if state._client is not self._client:
+                raise InvalidArgument(
+                    "a stream belongs to another client; step it through the one that opened it"
+                )
             if state._model != self._model:
                 raise InvalidArgument("these streams have different models; step each model's on their own")

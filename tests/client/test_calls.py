@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import sys
+import uuid
 
 import numpy as np
 import pytest
@@ -99,6 +101,21 @@ async def test_decode_stream(either):
     stream = await done(either.decode_stream(IDS[:2]))
     pieces = [await done(stream.step([token])) for token in IDS[2:]]
     assert "".join(pieces) + await done(stream.finish()) == " € world"
+    streams = [await done(either.decode_stream(np.array(IDS[:1]), stop=None)) for _ in range(2)]
+    assert await done(either.step_streams(streams, [np.array(IDS[1:2]), np.array(IDS[1:])])) == [
+        "Hello",
+        TEXT,
+    ]
+    assert await done(streams[0].step(np.array(IDS[2:]))) == " € world"
+
+
+async def test_a_stream_stays_with_its_client(either, client):
+    with pytest.raises(InvalidArgument, match="another client"):
+        await done(either.step_streams([client.decode_stream()], [5]))
+
+
+async def test_any_timeout_and_request_id(either):
+    assert await done(either.count(TEXT, timeout=sys.maxsize, request_id=uuid.uuid4())) == len(IDS)
 
 
 @pytest.mark.parametrize(

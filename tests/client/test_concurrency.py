@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -80,6 +81,21 @@ async def test_deadlines_and_cancellation_are_per_call():
         assert server.metric("tokend_text_bytes_total") == len(TEXTS[0] + TEXTS[1]) + 4000
 
 
+@pytest.mark.parametrize("turns", range(1, 9))
+async def test_a_step_that_times_out_as_its_reply_arrives_happens_once(demo_server, turns):
+    async with AsyncClient(demo_server.address) as client:
+        stream, ids = await client.decode_stream(stop="ld!"), LIBRARY.encode("Hello world").ids
+        step = asyncio.create_task(stream.step(ids, timeout=0.02))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        time.sleep(0.06)
+        try:
+            text = await step
+        except DeadlineExceeded:
+            text = await stream.step(ids)
+        assert text + await stream.finish() == "Hello world"
+
+
 async def test_calls_and_sequences_outlive_their_worker():
     euro = LIBRARY.encode("a €", add_special_tokens=False).ids
     with Server() as server, server.client() as blocking:
@@ -88,10 +104,12 @@ async def test_calls_and_sequences_outlive_their_worker():
             assert await stream.step(euro[:-1]) == other.step(euro[:-1]) == "a"
             [worker] = server.worker_pids()
             os.kill(worker, signal.SIGSTOP)
-            pending = asyncio.gather(stream.step(euro[-1]), *map(client.encode, TEXTS))
+            running = [stream]
+            pending = asyncio.gather(client.step_streams(running, euro[-1:]), *map(client.encode, TEXTS))
             await asyncio.sleep(0.1)
+            running.clear()
             os.kill(worker, signal.SIGKILL)
-            text, *encodings = await pending
+            [text], *encodings = await pending
             assert [encoding.ids for encoding in encodings] == EXPECTED
             assert text + await stream.finish() == other.step(euro[-1]) + other.finish() == " €"
 

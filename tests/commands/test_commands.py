@@ -40,6 +40,7 @@ def test_decode_reads_what_encode_prints(run):
     assert json.loads(as_json) == {
         "ids": IDS, "tokens": LIBRARY.decode_tokens(IDS), "count": len(IDS), "truncated": False
     }  # fmt: skip
+    assert run("decode", input=as_json.encode() * 2).stdout == f"{TEXT}\n" * 2
     for printed in (PRINTED, as_json, json.dumps(IDS)):
         assert run("decode", input=printed.encode()).stdout == TEXT + "\n"
     assert json.loads(run("decode", "--json", "--keep-special-tokens", *IDS).stdout) == {

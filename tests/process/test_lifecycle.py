@@ -84,6 +84,8 @@ def test_hub_refusals(tmp_path, status, code, advice):
         (["/no/such/folder"], "does not exist"),
         (["demo", "demo"], "NAME=SOURCE"),
         (["--listen", "50051"], "host:port"),
+        (["--listen", "127.0..1:0"], "host name"),
+        (["--listen", "unix:/a%20b"], "without %"),
         (["--listen", "unix:/no/such/folder/socket"], "cannot listen"),
         (["--chat-template", "other=x.jinja"], "choose from: demo"),
     ],

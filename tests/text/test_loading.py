@@ -35,6 +35,11 @@ def test_a_token_listed_only_in_the_config(tmp_path, engine):
     assert ids(load_model(str(tmp_path), engine), "<extra>") == [2, new_id]
 
 
+def test_a_config_with_infinity_loads(tmp_path):
+    edited_copy(tmp_path, config={"model_max_length": float("inf")})
+    assert load_model(str(tmp_path)).max_length is None
+
+
 def test_the_post_processor_outranks_add_bos_token(tmp_path, caplog):
     edited_copy(tmp_path, config={"add_bos_token": False})
     with caplog.at_level(logging.WARNING):

@@ -31,6 +31,8 @@ def parse_address(text: str) -> TcpAddress | Path:
             raise StartupError(
                 f"{text} needs a full path of 1 to {_MAX_PATH_BYTES} bytes; choose a shorter one"
             )
+        if set("%?#") & set(str(Path(path).absolute())):
+            raise StartupError(f"gRPC reads {text} as a URI; choose a path without %, ? or #")
         return Path(path).absolute()
     host, colon, port = text.rpartition(":")
     if not (colon and host and port.isdecimal() and int(port) < 1 << 16):

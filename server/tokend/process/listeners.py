@@ -80,7 +80,7 @@ class Listeners(contextlib.ExitStack):
                 with contextlib.suppress(FileNotFoundError):  # The worker has only just died.
                     if not (path.exists() and path.samefile(target)):
                         staging.unlink(missing_ok=True)
-                        staging.hardlink_to(target)
+                        _link(staging, target)
                         staging.replace(path)
 
     def _announce(self, address: TcpAddress | Path) -> str:
@@ -118,6 +118,14 @@ def _worker_path(path: Path, worker: int) -> Path:
     return Path(f"{path}.{worker}")
 
 
+def _link(path: Path, target: Path) -> None:
+    try:
+        path.hardlink_to(target)
+    except OSError:  # Some file systems have no hard links.
+        target.stat()
+        path.symlink_to(target.name)
+
+
 def _bind(address: TcpAddress, *options: int) -> socket.socket:
     choices = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     family, _, protocol, _, resolved = min(choices, key=lambda choice: choice[0] != socket.AF_INET)
@@ -148,6 +156,8 @@ def _remove_if_stale(path: Path) -> None:
 def _explained(address: str) -> Iterator[None]:
     try:
         yield
+    except UnicodeError:
+        raise StartupError(f"{address} has no valid host name; check its spelling") from None
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise StartupError(

@@ -34,7 +34,7 @@ class Source:
     def parse(cls, argument: str) -> "Source":
         name, equals, location = argument.partition("=")
         if not equals or Path(argument).exists():
-            return cls(_default_name(argument), argument)
+            return cls(_default_name(argument) or "model", argument)
         if not name or not location:
             raise StartupError(f"'{argument}' is not NAME=SOURCE; write something on both sides of the '='")
         return cls(name, location)

@@ -1,6 +1,8 @@
 """The parsed form of a model's files. It is large, and is dropped once the model has loaded."""
 
+import contextlib
 import hashlib
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +49,7 @@ class Spec:
             raise StartupError(
                 f"added_tokens in {TOKENIZER} is not a list of tokens; export it again"
             ) from None
-        return cls(files, pipeline, vocab, merges, added, parse_object(files.get(CONFIG, b"{}"), CONFIG))
+        return cls(files, pipeline, vocab, merges, added, _parse_config(files.get(CONFIG, b"{}")))
 
     @property
     def fingerprint(self) -> str:
@@ -65,6 +67,14 @@ def parse_object(content: bytes | msgspec.Raw, name: str, values: Any = Any) -> 
         raise StartupError(
             f"{name} is not a valid JSON object ({error}); download or save it again"
         ) from None
+
+
+def _parse_config(content: bytes) -> Json:
+    """Python writes, and `transformers` reads, values such as Infinity that are not strictly JSON."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(config := json.loads(content), dict):
+            return config
+    return parse_object(content, CONFIG)
 
 
 def _decode_values(raw: dict[str, msgspec.Raw]) -> Json:

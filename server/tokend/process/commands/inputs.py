@@ -22,6 +22,13 @@ class Input:
     def name(self) -> str:
         return self.file or "the input"
 
+    def json_lines(self) -> list["Input"]:
+        """An input for each line, if each is a JSON object. Otherwise just this one."""
+        lines = [line.strip() for line in self.text.split("\n") if line.strip()]
+        if lines and all(line.startswith("{") and line.endswith("}") for line in lines):
+            return [Input(line, self.file) for line in lines]
+        return [self]
+
     def ids(self) -> list[int]:
         """From what `tokend encode` prints, with or without --json, or a JSON array."""
         if self.text.lstrip().startswith("{"):

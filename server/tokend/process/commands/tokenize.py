@@ -89,7 +89,8 @@ def count(**flags: Any) -> None:
 def decode(words: tuple[str, ...], files: tuple[Path, ...], keep_special_tokens: bool, **flags: Any) -> None:
     """Print the text of the IDs, of each file, or of standard input. It reads what `encode` prints."""
     with connect(flags) as client:
-        for source in read_inputs([" ".join(words)] if words else [], files):
+        inputs = read_inputs([" ".join(words)] if words else [], files)
+        for source in [line for each in inputs for line in each.json_lines()]:
             ids = source.ids()
             text = client.decode(ids, not keep_special_tokens)
             if flags["as_json"]:
@@ -103,7 +104,8 @@ def decode(words: tuple[str, ...], files: tuple[Path, ...], keep_special_tokens:
 
 def _encode_each(client: Client, flags: dict[str, Any], **options: Any) -> Iterator[tuple[Input, Encoding]]:
     options["split_special_tokens"] = flags["split_special_tokens"]
-    for source in read_inputs(flags["texts"], flags["files"], verbatim=flags["verbatim"]):
+    inputs = read_inputs(flags["texts"], flags["files"], verbatim=flags["verbatim"])
+    for source in [line for each in inputs for line in each.json_lines()] if flags["chat"] else inputs:
         if not flags["chat"]:
             yield source, client.encode(source.text, not flags["no_special_tokens"], **options)
             continue

@@ -9,6 +9,9 @@ from tokend.transport.rpc import messages
 from tokend.transport.rpc.stream import Context, Stream
 from tokend_client.proto import wire_pb2 as wire
 
+# Clients merge unrelated calls into one step, so a low --max-batch-items must not fail them together.
+_ALWAYS_ALLOWED = 16384
+
 
 class DecodeStream(Stream):
     def __init__(self, service: Service, opening: Call, context: Context) -> None:
@@ -50,7 +53,8 @@ class DecodeStream(Stream):
         prompt_ids = sum([len(prefill.ids) for prefill in request.prefill]) // ID_BYTES
         limits.check("max_decode_ids", len(ids) + prompt_ids, "a step of {} ids")
         items = max(len(request.open), len(request.prefill), len(numbers), len(finishing))
-        limits.check("max_batch_items", items, "a step of {} sequences")
+        if items > _ALWAYS_ALLOWED:
+            limits.check("max_batch_items", items, "a step of {} sequences")
 
         for start in request.open:
             skip = messages.flag(start, "skip_special_tokens", True)
