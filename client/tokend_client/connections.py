@@ -170,9 +170,9 @@ class Connections:
             if connection not in found.values():
                 self._close(connection)
         self._adopt(list(found.values()))
-        # Behind a proxy some workers may never answer, and are not worth the tries every time.
-        is_complete = 0 < workers <= len(found)
-        self._patience = _SURVEY_EVERY if is_complete else min(2 * self._patience, _LONGEST_PATIENCE)
+        # Less and less often if there is no other worker to find, or a proxy hides some.
+        is_spread = 1 < workers <= len(found)
+        self._patience = _SURVEY_EVERY if is_spread else min(2 * self._patience, _LONGEST_PATIENCE)
         self._survey_at = monotonic() + self._patience
 
     def _adopt(self, wanted: list[Connection]) -> None:

@@ -64,7 +64,7 @@ def page(sections: Sequence[Section], setting: str) -> str:
 
 `make bench` measures all of this and writes this page; see [Reproducing](#reproducing). The model is Gemma
 3 and the text is English prose that the server has not seen, unless a row says otherwise. A server has one
-core, and its caller another. Within a section the contenders take turns on the same texts, and must
+core, and its caller another. Within a section the contenders get the same texts, mostly in turns, and must
 give the same ids. The machine is shared, so trust the ratios more than the times.
 
 ## Targets
