@@ -4,7 +4,7 @@ import sys
 from glob import glob
 
 from pybind11.setup_helpers import Pybind11Extension
-from setuptools import setup
+from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError
 
@@ -16,7 +16,7 @@ LOST = (
 
 
 class BuildOrExplain(build_ext):
-    def build_extension(self, extension):
+    def build_extension(self, extension: Extension) -> None:
         try:
             super().build_extension(extension)
         except (BaseError, CCompilerError) as error:
