@@ -192,11 +192,14 @@ class AsyncClient(ClientCore):
         self, method: str, request: bytes, deadline: float, request_id: str | None
     ) -> bytes:
         started = time.monotonic()
+        call = self._start_unary(method, request, deadline, request_id)
         try:
-            reply: bytes = await self._start_unary(method, request, deadline, request_id)
+            await call.code()  # Unlike `await call`, this leaves the cancelling to `_cancel_cleanly`.
+            reply: bytes = await call
         except grpc.RpcError as error:
             raise errors.from_rpc(error, self._address, time.monotonic() - started) from None
         except asyncio.CancelledError:
+            _cancel_cleanly(call)
             # Closing a channel cancels its calls, but not the tasks that wait for them.
             if (task := asyncio.current_task()) and not task.cancelling():
                 raise errors.Unavailable("the connection was closed under the call; send it again") from None
@@ -252,6 +255,14 @@ class AsyncClient(ClientCore):
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         self._background.add(task := asyncio.create_task(work))
         task.add_done_callback(self._background.discard)
+
+
+def _cancel_cleanly(call: Any) -> None:
+    """`call.cancel()` also stops the task that would free the call's buffers, which grpcio then leaks."""
+    if hasattr(call, "_cancel"):
+        call._cancel("the caller cancelled the call")
+    else:
+        call.cancel()
 
 
 class AsyncDecodeStream(SequenceState):
