@@ -69,4 +69,4 @@ groups:
         expr: increase(tokend_worker_restarts_total[15m]) > 2
         labels: { severity: warning }
         annotations:
-          summary: Workers of {{ $labels.instance }} keep dying or freezing. Check its memory limit and its log.
+          summary: Workers of {{ $labels.instance }} keep being replaced. Check its memory limit and its log.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 import grpc
+import psutil
 
 from loadtest.cases import TextCase
 from loadtest.faults import deaf_caller, probes
@@ -74,13 +76,14 @@ def cancel(trial: Trial) -> None:
                 await asyncio.gather(*(_cancel_stream(channel, n, cases[n]) for n in range(_WAVE // 2)))
                 tally["streams"] += _WAVE // 2
 
-    def settled_heap(server: Server) -> int:
+    def settled_memory(server: Server) -> dict[str, int]:
         time.sleep(6 if trial.long else 0)  # A worker collects all its garbage every 5 s.
-        return probes.heap(server)
+        gc.collect()
+        return {"server's": probes.heap(server), "clients'": psutil.Process().memory_info().rss}
 
     with Server(trial.source) as server:
         asyncio.run(cancel_until(server, wanted // 5))
-        warm = settled_heap(server)
+        warm = settled_memory(server)
         asyncio.run(cancel_until(server, wanted))
         probes.require_nothing_held(trial, server)
         for kind in ("unary", "coalesced"):
@@ -88,9 +91,9 @@ def cancel(trial: Trial) -> None:
         trial.note("Cancelled streams", tally["streams"])
         trial.count("Replies checked beside them", tally["answered"], least=1)
         trial.count("Wrong replies", tally["wrong"], most=0)
-        trial.measure(
-            "Growth in memory after the first fifth", (settled_heap(server) - warm) / MIB, "MiB", most=8
-        )
+        for whose, size in settled_memory(server).items():
+            growth = (size - warm[whose]) / MIB
+            trial.measure(f"Growth in the {whose} memory after the first fifth", growth, "MiB", most=8)
         probes.require_unharmed(trial, server)
 
 

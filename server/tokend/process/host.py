@@ -42,6 +42,12 @@ def _words(path: Path) -> list[str]:
         return []
 
 
+def anonymous_bytes(pid: int) -> int:
+    """A process's resident memory that no file backs, or 0 where the system does not say."""
+    pages = [int(word) for word in _words(Path(f"/proc/{pid}/statm"))]
+    return (pages[1] - pages[2]) * resource.getpagesize() if pages else 0
+
+
 def allow_many_connections() -> None:
     """The usual soft limit of 1,024 open files is there for programs that use select()."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

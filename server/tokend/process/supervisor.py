@@ -1,4 +1,4 @@
-"""Forks the workers, replaces those that die or freeze, and drains them on SIGTERM.
+"""Forks the workers, replaces those that die, freeze or bloat, and drains them on SIGTERM.
 
 It has one thread and never starts gRPC, so it can fork at any time, and a new worker shares the
 loaded models instead of loading them again.
@@ -36,11 +36,13 @@ class _Slot:
     restart_delay: float = 0.0
     beats: float = 0.0
     silent_seconds: float = 0.0
+    bloated_seconds: float = 0.0
+    is_retiring: bool = False
 
 
 class Supervisor:
     def __init__(self, plan: WorkerPlan) -> None:
-        self._plan, self._roster, self._timing = plan, plan.catalog.roster, plan.timing
+        self._plan, self._roster, self._lifecycle = plan, plan.catalog.roster, plan.lifecycle
         self._slots = [_Slot(index) for index in range(self._roster.workers)]
         self._stop_requests = 0
         self._wakeups, self._wakeup_writer = os.pipe()
@@ -72,6 +74,8 @@ class Supervisor:
                     self._plan_restart(slot, code)
             self._kill_frozen(waited)
             all_warm = self._roster.all_warm()
+            if all_warm and self._lifecycle.max_overhead_bytes:
+                self._retire_bloated(waited)
             self._plan.listeners.rotate(self._roster.warm_workers())
             if all_warm and not self._roster.has_been_ready():
                 self._roster.mark_ready()
@@ -84,7 +88,7 @@ class Supervisor:
             listener.close()
         for slot in self._running():
             _kill(slot, signal.SIGTERM)
-        deadline = time.monotonic() + self._timing.drain_delay + self._timing.drain_timeout + 2
+        deadline = time.monotonic() + self._lifecycle.drain_delay + self._lifecycle.drain_timeout + 2
         # A second signal means now.
         while self._running() and self._stop_requests < 2 and time.monotonic() < deadline:
             self._kill_frozen(self._wait(_TICK_SECONDS))
@@ -109,7 +113,8 @@ class Supervisor:
             slot.pid = os.fork()
             if slot.pid == 0:
                 self._become_worker(slot.index, supervisor)
-            slot.starts_at, slot.silent_seconds = time.monotonic(), 0.0
+            slot.starts_at, slot.is_retiring = time.monotonic(), False
+            slot.silent_seconds = slot.bloated_seconds = 0.0
         except OSError as error:
             logger.error("cannot start a worker", extra={"worker": slot.index, "reason": error.strerror})
             slot.starts_at = time.monotonic() + 1
@@ -149,22 +154,41 @@ class Supervisor:
             raise StartupError(f"worker {slot.index} could not start; the log above says where it failed")
         now = time.monotonic()
         doubled = 2 * slot.restart_delay if now - slot.starts_at < _STABLE_SECONDS else 0.0
-        slot.restart_delay = min(max(doubled, _FIRST_RESTART_DELAY), self._timing.max_restart_delay)
+        slot.restart_delay = min(max(doubled, _FIRST_RESTART_DELAY), self._lifecycle.max_restart_delay)
         slot.starts_at = now + slot.restart_delay
         self._plan.catalog.metrics.record_death(slot.index)
-        logger.warning(
-            "a worker died", extra={"worker": slot.index, "exit": code, "restart_in": slot.restart_delay}
-        )
+        if code or not slot.is_retiring:
+            logger.warning(
+                "a worker died", extra={"worker": slot.index, "exit": code, "restart_in": slot.restart_delay}
+            )
 
     def _kill_frozen(self, waited: float) -> None:
         for slot in self._running():
             beats = self._roster.beats(slot.index)
             slot.silent_seconds = slot.silent_seconds + waited if beats == slot.beats else 0.0
             slot.beats = beats
-            if slot.silent_seconds > self._timing.worker_timeout:
+            if slot.silent_seconds > self._lifecycle.worker_timeout:
                 logger.warning("a worker is frozen", extra={"worker": slot.index})
                 slot.silent_seconds = 0.0
                 _kill(slot, signal.SIGKILL)
+
+    def _retire_bloated(self, waited: float) -> None:
+        """Bounds what grpcio leaks on cancelled calls. Workers drain one at a time, so the others serve."""
+        catalog, inherited = self._plan.catalog, host.anonymous_bytes(os.getpid())
+        bounded = catalog.limits.max_inflight_bytes + catalog.tuning.chat_cache_bytes
+        for slot in self._running():
+            overhead = host.anonymous_bytes(slot.pid or 0) - inherited - bounded
+            is_bloated = overhead > self._lifecycle.max_overhead_bytes
+            slot.bloated_seconds = slot.bloated_seconds + waited if is_bloated else 0.0
+            if slot.bloated_seconds > self._lifecycle.worker_timeout and not any(
+                other.is_retiring for other in self._slots
+            ):
+                logger.warning(
+                    "replacing a worker that stays over --max-overhead-bytes",
+                    extra={"worker": slot.index, "overhead_bytes": overhead},
+                )
+                slot.is_retiring = True
+                _kill(slot, signal.SIGTERM)
 
 
 def _kill(slot: _Slot, number: int) -> None:

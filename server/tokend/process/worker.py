@@ -13,7 +13,7 @@ import uvloop
 
 from tokend.process import host
 from tokend.process.listeners import Listeners
-from tokend.process.settings import Timing
+from tokend.process.settings import Lifecycle
 from tokend.scheduling.service import Catalog, Service
 from tokend.transport.access import Access
 from tokend.transport.http.server import HttpServer
@@ -32,7 +32,7 @@ class WorkerPlan:
     http: socket.socket
     monitor: socket.socket | None
     access: Access
-    timing: Timing
+    lifecycle: Lifecycle
     escape_content: bool
     log_requests: bool
 
@@ -48,7 +48,7 @@ def run_worker(plan: WorkerPlan, worker: int) -> None:
 
 
 async def _serve(plan: WorkerPlan, worker: int) -> None:
-    roster, timing = plan.catalog.roster, plan.timing
+    roster, lifecycle = plan.catalog.roster, plan.lifecycle
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
 
@@ -58,13 +58,13 @@ async def _serve(plan: WorkerPlan, worker: int) -> None:
     heartbeat = asyncio.create_task(_beat(service))
     await service.warm_up()
 
-    grpc_server = GrpcServer(service, plan.access, timing.max_connection_age)
+    grpc_server = GrpcServer(service, plan.access, lifecycle.max_connection_age)
     with plan.listeners.creating_sockets():
         await grpc_server.start(plan.listeners.grpc_addresses(worker))
     http_servers = []
     for listener in filter(None, (plan.http, plan.monitor)):
         http_servers.append(
-            HttpServer(service, plan.access, timing.http_timeout, monitor_only=listener is plan.monitor)
+            HttpServer(service, plan.access, lifecycle.http_timeout, monitor_only=listener is plan.monitor)
         )
         await http_servers[-1].start(listener)
     roster.set_warm(worker, True)
@@ -76,9 +76,9 @@ async def _serve(plan: WorkerPlan, worker: int) -> None:
 
     service.draining = True
     await grpc_server.set_serving(False)
-    await asyncio.sleep(timing.drain_delay)
+    await asyncio.sleep(lifecycle.drain_delay)
     roster.set_warm(worker, False)
-    grace = timing.drain_timeout
+    grace = lifecycle.drain_timeout
     await asyncio.gather(grpc_server.stop(grace), *(server.stop(grace) for server in http_servers))
     heartbeat.cancel()
 

@@ -58,7 +58,7 @@ class Metrics(Collector):
         self.streams = _gauge("tokend_open_streams", "Open gRPC streams.")
         self.sequences = _gauge("tokend_open_sequences", "Open sequences of decode streams.")
         self.saturation = _gauge("tokend_saturation", "The share of the workers' CPU in use, from 0 to 1.")
-        self.restarts = _counter("tokend_worker_restarts", "Workers that died or froze and were replaced.")
+        self.restarts = _counter("tokend_worker_restarts", "Workers replaced: dead, frozen or bloated.")
 
         self._families = [family for family in vars(self).values() if isinstance(family, Family)]
         for family in self._families:

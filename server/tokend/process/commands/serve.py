@@ -16,7 +16,7 @@ from tokend.process import host
 from tokend.process.commands.option_types import FILE, Listed, file_mode, flags_of, read_token, take
 from tokend.process.listeners import Listeners
 from tokend.process.logs import configure_logging
-from tokend.process.settings import Timing
+from tokend.process.settings import Lifecycle
 from tokend.process.supervisor import Supervisor
 from tokend.process.worker import WorkerPlan
 from tokend.scheduling.limits import Limits, Tuning
@@ -73,7 +73,7 @@ logger = logging.getLogger(__name__)
 @click.option("--log-requests", is_flag=True, help="Log every request, not only failures. Never its text.")
 @flags_of(Limits)
 @flags_of(Tuning)
-@flags_of(Timing)
+@flags_of(Lifecycle)
 def serve(sources: tuple[str, ...], **flags: Any) -> None:
     """Serve tokenizers over gRPC and HTTP.
 
@@ -110,7 +110,7 @@ def serve(sources: tuple[str, ...], **flags: Any) -> None:
             http,
             monitor,
             access,
-            take(Timing, flags),
+            take(Lifecycle, flags),
             flags["escape_content"],
             flags["log_requests"],
         )
