@@ -53,6 +53,8 @@ class Requests:
     def choose(self, model: str | None) -> tuple[str, str]:
         """The model's name and its pinned fingerprint."""
         name = model or self._model
+        if name:
+            utf8(name, "the model's name")
         if isinstance(self._fingerprint, str):
             return name, self._fingerprint
         if name not in self._fingerprint:

@@ -49,7 +49,7 @@ def test_decode_reads_what_encode_prints(run):
 
 
 def test_chat(run):
-    request = json.dumps({"model": "ignored", "messages": [{"role": "user", "content": "Hi"}]})
+    request = json.dumps({"model": "demo", "messages": [{"role": "user", "content": "Hi"}]})
     reply = json.loads(run("encode", "--chat", "--json", input=request.encode()).stdout)
     assert reply["text"] == "<bos><start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>assistant\n"
     assert reply["ids"] == LIBRARY.encode(reply["text"], add_special_tokens=False).ids
@@ -65,6 +65,9 @@ def test_info(run):
     [
         (["encode"], b"caf\xe9", "not valid UTF-8 at byte 3"),
         (["encode", "--chat", "{"], b"", "not valid JSON"),
+        (["encode", "--chat"], b'{"model": "absent", "messages": []}', "choose from: demo"),
+        (["encode", "--chat"], b'{"reasoning_effort": "low", "messages": []}', "reasoning_effort in"),
+        (["encode", "--chat"], b'{"escape_content": "yes", "messages": []}', "true or false"),
         (["encode", "-m", "absent", "a"], b"", "choose from: demo"),
         (["decode", "5", "five"], b"", "'five'"),
         (["decode", "99999"], b"", "id 99999 at position 0"),

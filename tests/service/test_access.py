@@ -37,6 +37,14 @@ def test_tls(pem):
         assert tokend("count", "-a", server.address, "--tls-ca", pem / "ca", "a").stdout == "2\n"
 
 
+def test_tls_on_a_unix_socket(pem, tmp_path):
+    flags = ["--tls-cert", pem / "server", "--tls-key", pem / "server.key", "--listen", f"unix:{tmp_path}/s"]
+    with Server(*flags) as server:
+        count = ["count", "a", "-a", server.address, "--tls-ca", pem / "ca", "--tls-server-name"]
+        assert tokend(*count, "127.0.0.1").stdout == "2\n"
+        assert tokend(*count, "other.test").returncode == 1
+
+
 def test_mutual_tls_leaves_the_monitor_open(pem):
     flags = ["--tls-cert", pem / "server", "--tls-key", pem / "server.key", "--tls-client-ca", pem / "ca"]
     with Server(*flags, "--monitor", "127.0.0.1:0") as server:

@@ -20,10 +20,13 @@ _FLAGS = [
         "--timeout", type=click.FloatRange(0), default=30.0, metavar="SECONDS", help="For each call."
     ),
     click.option("--token-file", type=FILE, help="The bearer token. TOKEND_TOKEN can hold it instead."),
-    click.option("--tls", is_flag=True, help="Connect with TLS. The next three imply it."),
+    click.option("--tls", is_flag=True, help="Connect with TLS. The next four imply it."),
     click.option("--tls-ca", type=FILE, help="The CA that signed the server's certificate."),
     click.option("--tls-client-cert", type=FILE, help="A certificate for mutual TLS."),
     click.option("--tls-client-key", type=FILE, help="Its private key."),
+    click.option(
+        "--tls-server-name", metavar="NAME", help="The name on the certificate, if not the address's host."
+    ),
 ]
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line.")
@@ -37,13 +40,13 @@ def server_flags(command: Command) -> Command:
 
 @contextlib.contextmanager
 def connect(flags: dict[str, Any]) -> Iterator[Client]:
-    files = flags["tls_ca"], flags["tls_client_cert"], flags["tls_client_key"]
+    tls = [flags[f"tls_{name}"] for name in ("ca", "client_cert", "client_key", "server_name")]
     with Client(
         flags["address"],
         model=flags["model"],
         timeout=flags["timeout"],
         token=read_token(flags["token_file"]),
-        tls=Tls(*files) if flags["tls"] or any(files) else None,
+        tls=Tls(*tls) if flags["tls"] or any(tls) else None,
         # A person is waiting, and would rather hear at once that nothing runs there.
         retries=5,
         connections=1,

@@ -114,9 +114,11 @@ def _encode_each(client: Client, flags: dict[str, Any], **options: Any) -> Itera
             chat["messages"],
             chat.get("tools"),
             chat.get("add_generation_prompt"),
+            flags["model"] or chat.get("model"),
+            add_special_tokens=bool(chat.get("add_special_tokens")) and not flags["no_special_tokens"],
             continue_final_message=bool(chat.get("continue_final_message")),
             template_args=chat.get("chat_template_kwargs"),
-            escape_content=flags["escape_content"],
+            escape_content=flags["escape_content"] or chat.get("escape_content"),
             return_text=not options.get("count_only"),
             **options,
         )
