@@ -179,7 +179,7 @@ BAD_CHATS = [
     (Chat([user("\ud800")]), "lone surrogate"),
     (Chat([user("a")], tools=["f"]), "tools must be"),
     (Chat([assistant("", tool_calls="f")]), "tool_calls must be"),
-    (Chat([assistant("", tool_calls=[{"function": {"arguments": "[" * 100_000}}])]), "nested too deeply"),
+    (Chat([assistant("", tool_calls=[{"function": {"arguments": "[" * 100_000}}])]), "--max-json-depth"),
     (Chat([assistant("", tool_calls=[{"function": {"arguments": '{"a": "\\udc00"}'}}])]), "lone surrogate"),
     (Chat([assistant("", tool_calls=[{}])]), "the chat template failed"),
     (Chat([user("a")], continue_final_message=True), "cannot both be on"),

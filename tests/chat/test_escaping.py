@@ -222,3 +222,9 @@ def test_files_can_declare_control_tokens(tmp_path):
     )
     escaped = encode(encoder, [user("LISTED FLAGGED JARGON")], escape_content=True)
     assert markers_in(loaded, escaped, ["LISTED", "FLAGGED", "JARGON"]) == ["JARGON"]
+
+
+def test_a_cut_that_would_add_a_space_is_refused():
+    _, encoder = encoder_for("{{ messages[0].content }}</s>", folder("t5"))
+    assert "in two parts" in str(encode(encoder, [user("a</s>b")], escape_content=True))
+    assert ids_of(encode(encoder, [user("a b")], escape_content=True)) == reference("t5").encode("a b").ids

@@ -168,6 +168,14 @@ def test_messages_are_changed_as_vllm_changes_them(http):
         assert seen_by_template(http, given_messages)["messages"] == expected
 
 
+def test_reasoning_is_read_as_vllm_reads_it(http):
+    def seen(**message):
+        return seen_by_template(http, [{"role": "assistant", **message}])["messages"][0]
+
+    assert seen(content="a", reasoning="R", reasoning_content="")["reasoning_content"] == "R"
+    assert seen(content="a", reasoning=None, reasoning_content="C")["reasoning"] == "C"
+
+
 @pytest.mark.parametrize(
     ("path", "body", "field"),
     [
@@ -213,6 +221,8 @@ def test_a_field_is_refused_by_name(http, path, body, field):
         ("/tokenize", b'{"x": ' + b"[" * 100_000, "--max-json-depth"),
         (CHAT, b'{"messages": ' + b"[" * 70 + b"]" * 70 + b"}", "--max-json-depth"),
         (CHAT, b'{"messages": [' + b"{}," * 1_000_000 + b"{}]}", "--max-json-values"),
+        ("/tokenize", b'{"prompt": [' + b"[]," * 1_000_000 + b"[]]}", "--max-json-values"),
+        (COMPLETION, b'{"prompt": {"a": [' + b"[]," * 1_000_000 + b"[]]}}", "--max-json-values"),
         (CHAT, {"messages": HI * 101}, "--max-chat-messages"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (CHAT, {"messages": [{"role": "pirate", "content": "a"}]}, "Roles are"),
@@ -228,6 +238,11 @@ def test_a_field_is_refused_by_name(http, path, body, field):
 )
 def test_bad_input_names_its_cause(http, path, body, words):
     assert words in error_of(call(http, path, body))["message"]
+
+
+def test_a_length_may_have_any_number_of_leading_zeros(http):
+    reply = call(http, "/tokenize", b'{"prompt": "a"}', {"content-length": "0" * 5000 + "15"})
+    assert reply.value["tokens"] == ids("a")
 
 
 def test_a_body_may_start_with_a_bom(http):

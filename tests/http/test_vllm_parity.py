@@ -38,6 +38,7 @@ CHATS = [
     *({"messages": [{"role": role, "content": "Be brief."}, *HI]} for role in ("system", "developer")),
     {"messages": [{"role": "user", "content": [{"type": "text", "text": text} for text in ("a ", "", "b")]}]},
     {"messages": [*HI, {"role": "assistant", "content": "Well"}], "continue_final_message": True},
+    {"messages": [*HI, {"role": "assistant", "content": "b", "reasoning": "R", "reasoning_content": ""}]},
     {"messages": HI, "add_generation_prompt": False, "add_special_tokens": True},
     {"messages": HI, "chat_template_kwargs": {"enable_thinking": False}},
     {"messages": HI, "reasoning_effort": "none", "max_tokens": 5, "seed": 1},

@@ -1,4 +1,5 @@
 import contextlib
+import json
 
 import grpc
 import pytest
@@ -36,6 +37,11 @@ def chat(turns=1, content="Hi"):
     return [{"role": "user", "content": content}] * turns
 
 
+def calling(*arguments):
+    calls = [{"function": {"name": "f", "arguments": json.dumps(each)}} for each in arguments]
+    return [{"role": "assistant", "tool_calls": calls}]
+
+
 @pytest.mark.parametrize(
     ("flag", "request_of", "largest"),
     [
@@ -56,6 +62,8 @@ def chat(turns=1, content="Hi"):
             lambda client, n: client.encode_chat(chat(), template_args={"x": [0] * (n - 1)}),
             50,
         ),
+        ("max-json-depth", lambda client, n: client.encode_chat(calling(nested(n))), 5),
+        ("max-json-values", lambda client, n: client.encode_chat(calling([0] * 25, [0] * (n - 25))), 50),
         ("max-render-bytes", lambda client, n: client.encode_chat(chat(1, "a" * (n - 64))), 1000),
         ("max-stop-strings", lambda client, n: client.decode_stream(stop=["a"] * n), 2),
         ("max-stop-strings", lambda client, n: client.decode_stream(stop_ids=[1] * n), 2),

@@ -14,6 +14,7 @@ from tokend.scheduling.operations import DecodeSequences, EncodeChats, EncodeTex
 from tokend.scheduling.roster import Roster
 from tokend.text.chat import ChatEncoder, HistoryCache
 from tokend.text.engine import ID_BYTES
+from tokend.text.json_input import JsonLimits
 from tokend.text.model import Model
 from tokend.text.streaming import Detokenizer
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
@@ -28,8 +29,9 @@ class Catalog:
         self.models, self.limits, self.tuning, self.roster = models, limits, tuning, roster
         self.metrics = Metrics(methods, models, roster)
         self.history = HistoryCache(tuning.chat_cache_bytes)
+        json_limits = JsonLimits(limits.max_json_depth, limits.max_json_values)
         self.chat_encoders = [
-            ChatEncoder(model, self.history, max_render_bytes=limits.max_render_bytes) for model in models
+            ChatEncoder(model, self.history, limits.max_render_bytes, json_limits) for model in models
         ]
         self.detokenizers = [Detokenizer(model) for model in models]
 

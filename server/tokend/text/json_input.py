@@ -2,8 +2,10 @@
 
 import codecs
 import gc
+import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -29,6 +31,36 @@ def parse_json(data: bytes, what: str, max_depth: int) -> Any:
     if _is_deeper(value, max_depth):
         raise _too_deep(what, max_depth)
     return value
+
+
+@dataclass(frozen=True, slots=True)
+class JsonLimits:
+    depth: int = 64
+    values: int = 1_000_000
+
+
+class ArgumentsParser:
+    """For the JSON inside one chat's tool calls, which the request's own parser saw only as strings."""
+
+    def __init__(self, limits: JsonLimits) -> None:
+        self._limits, self._values = limits, 0
+
+    def parse(self, text: str) -> Any:
+        """None if it is not JSON. It takes what Python's parser takes, NaN included, since vLLM does."""
+        what, limits = "the arguments of the tool calls", self._limits
+        for values in count_values(text.encode(errors="replace")):
+            self._values += values
+            if self._values > limits.values:
+                raise OverLimit(f"the number of JSON values in {what}", limits.values, "--max-json-values")
+        try:
+            value = json.loads(text)
+        except ValueError:
+            return None
+        except RecursionError:
+            raise _too_deep(what, limits.depth) from None
+        if _is_deeper(value, limits.depth):
+            raise _too_deep(what, limits.depth)
+        return value
 
 
 def count_values(data: bytes) -> Iterator[int]:

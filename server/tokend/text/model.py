@@ -89,8 +89,8 @@ class Model:
         before, after = self._added_around(options)
         if limit < before + after:
             raise InvalidInput(
-                f"max_tokens is {limit}, but the model adds {before + after} special tokens; "
-                "raise it, or turn add_special_tokens off"
+                f"cannot truncate to {limit} ids, as the model adds {before + after} special tokens; "
+                "keep more, or turn add_special_tokens off"
             )
         start = before if options.truncation_side == "left" else limit - after
         end = start + encoded.count - limit

@@ -12,20 +12,22 @@ from tokend.text.chat.history import HistoryCache, Lookup, Shelf, Stretch
 from tokend.text.chat.sandbox import BrokenTemplate
 from tokend.text.chat.template import ChatTemplate
 from tokend.text.engine import pack_ids
+from tokend.text.json_input import JsonLimits
 from tokend.text.model import Model
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_MAX_RENDER_BYTES = 32 << 20
+_DEFAULT_JSON_LIMITS = JsonLimits()
 
 
 class _Dialect:
     """A template, and what follows from using it with one model."""
 
-    def __init__(self, model: Model, source: str) -> None:
+    def __init__(self, model: Model, source: str, json_limits: JsonLimits) -> None:
         self._model = model
-        self.template = ChatTemplate(source, model.special_tokens)
+        self.template = ChatTemplate(source, model.special_tokens, json_limits)
         self.boundary = choose_boundary(model, self.template)
 
     @cached_property
@@ -50,7 +52,11 @@ class ChatEncoder:
     """Thread-safe."""
 
     def __init__(
-        self, model: Model, cache: HistoryCache, max_render_bytes: int = DEFAULT_MAX_RENDER_BYTES
+        self,
+        model: Model,
+        cache: HistoryCache,
+        max_render_bytes: int = DEFAULT_MAX_RENDER_BYTES,
+        json_limits: JsonLimits = _DEFAULT_JSON_LIMITS,
     ) -> None:
         self._model = model
         self._cache = cache
@@ -61,7 +67,7 @@ class ChatEncoder:
         self._faults: dict[str, str] = {}
         for name in model.chat_templates.keys() & {"default", "tool_use"}:
             try:
-                self._dialects[name] = _Dialect(model, model.chat_templates[name])
+                self._dialects[name] = _Dialect(model, model.chat_templates[name], json_limits)
             except BrokenTemplate as error:
                 self._faults[name] = f"has a chat template that is not valid Jinja ({error})"
                 logger.warning(f"the model {self._faults[name]}", extra={"model": model.name})

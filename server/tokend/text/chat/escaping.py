@@ -51,10 +51,12 @@ class Escaper:
             self._is_control[controls[unknown]] = False
         # A piece is encoded after this text, so that no pipeline takes it for a start and adds a space.
         self._lead_in = b"\0" if any(token.content == "\n" for token in model.added_tokens) else b"\n"
-        [ids] = model.engine.encode([self._lead_in], add_special_tokens=False, split_special_tokens=False)
-        self._lead_in_ids = ids if isinstance(ids, bytes) else b""
+        self._lead_in_ids = self._ids_of(self._lead_in)
         if not self._lead_in_ids:
             self._lead_in = b""
+        halves = self._ids_of(b"a") + self._ids_of(self._lead_in + b">")[len(self._lead_in_ids) :]
+        cut, whole = model.decode([halves, self._ids_of(b"a>")], skip_special_tokens=False)
+        self._cuts_keep_text = cut == whole
         self._is_traceable = all(self._leaves_whole(template, chat) for chat in SAMPLE_CHATS)
 
     def escape(self, chat: Chat, variables: Json, prompt: bytes) -> Escaped:
@@ -68,7 +70,7 @@ class Escaper:
     def join(self, escaped: Escaped, piece_ids: list[bytes]) -> bytes:
         """The ids of the prompt, from those of its pieces."""
         first, *rest = piece_ids
-        if not all(ids.startswith(self._lead_in_ids) for ids in rest):
+        if not all(self._cuts_keep_text and ids.startswith(self._lead_in_ids) for ids in rest):
             raise InvalidInput(
                 "content cannot be escaped, because this tokenizer cannot encode one of its markers in "
                 "two parts; remove the control tokens from the content"
@@ -83,6 +85,10 @@ class Escaper:
                     f"{self._engine.token(token_id)!r} out of text that only resembles it; remove that text"
                 )
         return joined
+
+    def _ids_of(self, text: bytes) -> bytes:
+        [ids] = self._engine.encode([text], add_special_tokens=False, split_special_tokens=False)
+        return ids if isinstance(ids, bytes) else b""
 
     def _cut(self, chat: Chat, variables: Json, prompt: bytes) -> Escaped:
         spans = self._tagged.own_tokens(chat, variables, prompt)

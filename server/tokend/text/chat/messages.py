@@ -1,11 +1,11 @@
 """Checks a conversation and gives it the shape that its template expects. The caller's is not changed."""
 
-import json
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 from tokend.errors import InvalidInput
+from tokend.text.json_input import ArgumentsParser, JsonLimits
 from tokend.text.spec import Json
 
 # The key that holds the text, by type of part.
@@ -33,17 +33,18 @@ class ContentFormats:
     otherwise: ContentFormat
 
 
-def prepare_messages(messages: Any, formats: ContentFormats) -> list[Json]:
+def prepare_messages(messages: Any, formats: ContentFormats, limits: JsonLimits) -> list[Json]:
     if not isinstance(messages, list) or not messages:
         raise InvalidInput("messages must be a list of at least one message")
     takes_strings = ContentFormat.PARTS not in formats.by_role.values()
+    parser = ArgumentsParser(limits)
     return [
         message
         if takes_strings
         and type(message) is dict
         and len(message) == 2
         and type(message.get("role")) is type(message.get("content")) is str
-        else _prepare(message, f"messages[{index}]", formats)
+        else _prepare(message, f"messages[{index}]", formats, parser)
         for index, message in enumerate(messages)
     ]
 
@@ -53,7 +54,7 @@ def check_tools(tools: Any) -> None:
         raise InvalidInput("tools must be a list of objects")
 
 
-def _prepare(given: Any, where: str, formats: ContentFormats) -> Json:
+def _prepare(given: Any, where: str, formats: ContentFormats, parser: ArgumentsParser) -> Json:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise InvalidInput(f"{where} must be an object with a string 'role'")
     # Templates cope with a missing key, but print a null as "None".
@@ -64,7 +65,7 @@ def _prepare(given: Any, where: str, formats: ContentFormats) -> Json:
     if message.get("tool_calls") == []:
         del message["tool_calls"]
     elif "tool_calls" in message:
-        message["tool_calls"] = _tool_calls(message["tool_calls"], f"{where}.tool_calls")
+        message["tool_calls"] = _tool_calls(message["tool_calls"], f"{where}.tool_calls", parser)
     # Clients and templates disagree on what reasoning is called, so `transformers` offers it both ways.
     for key in _REASONING_KEYS:
         if key in message:
@@ -101,25 +102,20 @@ def _text_part(part: Any, where: str) -> Json:
     return part if kind == "thinking" else part | {"type": "text", "text": text}
 
 
-def _tool_calls(calls: Any, where: str) -> list[Json]:
+def _tool_calls(calls: Any, where: str, parser: ArgumentsParser) -> list[Json]:
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise InvalidInput(f"{where} must be a list of objects")
     return [
-        call | {"function": call["function"] | {"arguments": _arguments(call["function"], where)}}
+        call | {"function": call["function"] | {"arguments": _arguments(call["function"], parser)}}
         if isinstance(call.get("function"), dict)
         else call
         for call in calls
     ]
 
 
-def _arguments(function: Json, where: str) -> Json:
+def _arguments(function: Json, parser: ArgumentsParser) -> Json:
     """As in vLLM, anything but an object becomes `{}`: a model's one bad call must not end its chat."""
     arguments = function.get("arguments")
     if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except ValueError:
-            return {}
-        except RecursionError:
-            raise InvalidInput(f"the arguments in {where} are nested too deeply; flatten them") from None
+        arguments = parser.parse(arguments)
     return arguments if isinstance(arguments, dict) else {}

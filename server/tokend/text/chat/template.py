@@ -11,6 +11,7 @@ from tokend.text.chat.budget import Budget, current_budget
 from tokend.text.chat.content_format import detect_formats
 from tokend.text.chat.messages import check_tools, prepare_messages
 from tokend.text.chat.sandbox import SANDBOX, TemplateRefusal, compile_template, parse_template
+from tokend.text.json_input import JsonLimits
 from tokend.text.spec import Json
 from tokend.text.tasks import Chat
 
@@ -24,8 +25,9 @@ _SAMPLE_BYTES = 1 << 20
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], json_limits: JsonLimits) -> None:
         self.source = source
+        self._json_limits = json_limits
         self.special_tokens = special_tokens
         tree = parse_template(source)
         # What the template itself can write.
@@ -36,7 +38,7 @@ class ChatTemplate:
     def variables(self, chat: Chat) -> Json:
         """Checks `chat`. Any number of renders from the result see the same values, the time included."""
         check_tools(chat.tools)
-        messages = prepare_messages(chat.messages, self._formats)
+        messages = prepare_messages(chat.messages, self._formats, self._json_limits)
         if chat.continue_final_message:
             if chat.add_generation_prompt:
                 raise InvalidInput(
@@ -51,7 +53,7 @@ class ChatTemplate:
 
     def sample(self, chat: Chat) -> str:
         """The prompt for a chat of tokend's own, or nothing if the template refuses it."""
-        return self._try(chat, prepare_messages(chat.messages, self._formats))
+        return self._try(chat, prepare_messages(chat.messages, self._formats, self._json_limits))
 
     def _try(self, chat: Chat, messages: list[Json]) -> str:
         try:

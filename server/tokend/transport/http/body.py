@@ -23,7 +23,7 @@ class Body:
         self._service, self._headers, self._receive = service, headers, receive
         self._parts: list[bytes] = []
         self._held = 0
-        self._length = int(headers.get(b"content-length", 0))
+        self._length = int(headers.get(b"content-length", b"").lstrip(b"0").strip() or 0)
         self.unread = self._length > 0 or b"transfer-encoding" in headers
 
     async def read(self) -> bytes:

@@ -1,6 +1,6 @@
 """Makes a chat of an OpenAI request, with the changes that vLLM makes before its template runs."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from tokend.scheduling.service import Service
 from tokend.text.model import Model
@@ -9,6 +9,8 @@ from tokend.text.tasks import Chat
 from tokend.transport.http.parsing import parse_field
 from tokend.transport.http.replies import BadField
 from tokend.transport.http.schema import Encode, Render
+
+T = TypeVar("T")
 
 # In vLLM the request's own fields always win over template arguments with these names.
 _OVERRIDDEN = ("add_generation_prompt", "continue_final_message")
@@ -43,8 +45,8 @@ async def chat_of(request: Encode, service: Service, model: Model) -> Chat:
     )
 
 
-def _or(flag: bool | None, default: bool) -> bool:
-    return default if flag is None else flag
+def _or(given: T | None, default: T) -> T:
+    return default if given is None else given
 
 
 def _template_args(given: Json, documents: list[Any] | None, effort: str | None) -> Json:
@@ -66,6 +68,11 @@ def _template_args(given: Json, documents: list[Any] | None, effort: str | None)
 
 
 def _message(message: Json) -> Json:
+    if "reasoning" in message or "reasoning_content" in message:
+        reasoning = _or(message.get("reasoning"), message.get("reasoning_content"))
+        message = message | {"reasoning": reasoning, "reasoning_content": reasoning}
+    if isinstance(parts := message.get("content"), list):
+        message = message | {"content": list(map(_thinking_as_text, parts))}
     role, content = message.get("role"), message.get("content")
     if role == "assistant" and not content and isinstance(message.get("refusal"), str):
         return message | {"content": message["refusal"]}
@@ -76,6 +83,12 @@ def _message(message: Json) -> Json:
     if role == "system" and isinstance(content, list):
         return message | {"content": [kept for part in content for kept in _without_billing_line(part)]}
     return message
+
+
+def _thinking_as_text(part: Any) -> Any:
+    if isinstance(part, dict) and part.get("type") == "thinking" and isinstance(part.get("thinking"), str):
+        return {"type": "text", "text": part["thinking"]}
+    return part
 
 
 def _without_billing_line(part: Any) -> list[Any]:

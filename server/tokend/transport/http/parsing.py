@@ -48,7 +48,7 @@ async def parse_field(raw: msgspec.Raw, name: str, kind: type[T], limits: Limits
     if not raw:
         return None
     data = bytes(raw)
-    if len(data) > limits.max_json_values and kind is not str:
+    if len(data) > limits.max_json_values and not data.startswith(b'"'):
         for values in accumulate(count_values(data)):
             limits.check("max_json_values", values, f"{name}, with {{}} JSON values or more,")
             await asyncio.sleep(0)
