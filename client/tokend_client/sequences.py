@@ -11,6 +11,7 @@ import weakref
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Literal
@@ -49,6 +50,7 @@ class SequenceState:
         self._has_context = self._finished = False
         # Has the server free the sequence, without waiting. It also runs if the handle is dropped.
         self._free: Callable[[], object] = lambda: None
+        self._wake_link: Callable[[], None] = lambda: None
 
     def _outcome(self, texts: list[str]) -> str:
         if self.error is not None:
@@ -56,8 +58,10 @@ class SequenceState:
         return texts[0]
 
     def _release(self) -> None:
-        self._finished = True
+        was_open, self._finished = not self._finished, True
         self._free()
+        if was_open:
+            self._wake_link()
 
     def _apply(self, update: wire.SequenceUpdate) -> None:
         if update.HasField("error"):
@@ -112,7 +116,8 @@ def opening(
 def prompt_attempts(prompt_ids: Ids, echo: bool) -> list[Any]:
     """What to open with: the prompt's tail, and then the whole if the tail gave no context."""
     prompt: Any = prompt_ids.buffer if isinstance(prompt_ids, Encoding) else prompt_ids
-    return [prompt] if echo or len(prompt) <= _TAIL_IDS else [prompt[-_TAIL_IDS:], prompt]
+    is_long = hasattr(prompt, "__len__") and len(prompt) > _TAIL_IDS
+    return [prompt[-_TAIL_IDS:], prompt] if is_long and not echo else [prompt]
 
 
 class SequenceLink(Conversation):
@@ -141,7 +146,12 @@ class SequenceLink(Conversation):
 
     def next_message(self) -> bytes | None:
         with self._lock:
-            if self._in_flight or not self._unsent:
+            if self._in_flight:
+                return None
+            if self._should_free_first():
+                self._in_flight.append((Operation("step", ()), [], Future()))
+                return self._compose().SerializeToString()
+            if not self._unsent:
                 return None
             weight = 0
             while self._unsent:
@@ -150,6 +160,12 @@ class SequenceLink(Conversation):
                     break
                 self._in_flight.append(self._unsent.popleft())
             return self._compose().SerializeToString()
+
+    def _should_free_first(self) -> bool:
+        """Frees usually ride with a step. But the server opens first, and could pass its limit."""
+        if not self._abandoned or self._open.isdisjoint(self._abandoned.copy()):
+            return False
+        return not self._unsent or not all(self._open.issuperset(numbers) for _, numbers, _ in self._unsent)
 
     def _compose(self) -> wire.DecodeStreamRequest:
         message = wire.DecodeStreamRequest(model=self._model, fingerprint=self._fingerprint)
@@ -184,6 +200,7 @@ class SequenceLink(Conversation):
                 self._states[number] = state
                 state._free()  # On the stream that had it before, if any.
                 state._free = weakref.finalize(state, self._abandoned.append, number)
+                state._wake_link = self.duplex.wake
 
     def on_message(self, data: bytes) -> None:
         reply = wire.DecodeStreamResponse.FromString(data)
@@ -204,7 +221,7 @@ class SequenceLink(Conversation):
                 else:
                     operation.states[0]._finished |= operation.kind == "finish"
                     operation.texts = [updates[numbers[0]].echo + updates[numbers[0]].flushed]
-            more = bool(self._unsent)
+            more = bool(self._unsent or self._abandoned)
         if more:
             self.duplex.wake()
         for operation, _, waiter in answered:

@@ -134,6 +134,7 @@ async def test_any_timeout_and_request_id(either):
         (lambda c: c.decode(np.array([5, 2**32 + 5])), InvalidArgument, "at position 1"),
         (lambda c: c.decode([5, 99999]), InvalidArgument, "id 99999 at position 1"),
         (lambda c: c.decode_stream(model="absent"), ModelNotFound, "choose from: demo"),
+        (lambda c: c.decode_stream(None), InvalidArgument, "must be a list"),
         (lambda c: c.decode_stream(stop=[""]), InvalidArgument, "empty"),
     ],
 )

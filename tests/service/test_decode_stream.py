@@ -26,8 +26,9 @@ def bare(text, library=LIBRARY):
         ("gemma3", [], [[366] * 10_000], ["\ufffd" * 10_000, ""]),
         ("gemma3", [2, 9259, 464, 368], [[410], [464]], ["€", "", "\ufffd"]),
         ("mistral", [1, 22557, *[2] * 500], [[1526]], [" world", ""]),
+        ("mistral", [1, *[22557] * 5000, *[2] * 500], [[1526]], [" world", ""]),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_known_streams(real_server, name, prompt, steps, texts):
     with real_server.client(model=name) as client:
@@ -43,6 +44,25 @@ def test_a_prompt_whole_or_token_by_token(client, echo):
     sequential = client.decode_stream(skip_special_tokens=False, echo=echo)
     assert "".join(sequential.prefill([token]) for token in prompt[:36]) == LIBRARY.decode(prompt[:36]) * echo
     assert whole.step(first) == sequential.step(first) == " world"
+
+
+def test_the_loop_runs_while_a_padded_prompt_is_read(demo_server):
+    def steps_and_sequences():
+        samples = demo_server.samples()
+        steps = [
+            s for s in samples if s.name == "tokend_requests_total" and "DecodeStream" in s.labels.values()
+        ]
+        return sum(s.value for s in steps), sum(s.value for s in samples if s.name == "tokend_open_sequences")
+
+    wait_until(lambda: not demo_server.metric("tokend_open_sequences"))
+    steps, _ = steps_and_sequences()
+    prompt = {"sequence": 1, "ids": [*bare("€")[:2], *[0] * 3_000_000]}
+    with stream(demo_server, "DecodeStream") as (send, replies):
+        send(
+            pb.DecodeStreamRequest(open=[{"sequence": 1}], prefill=[prompt], sequences=[1], ids=bare("€")[2:])
+        )
+        wait_until(lambda: steps_and_sequences() == (steps, 1), 10)
+        assert next(replies).texts == ["€"]
 
 
 def test_many_streams_step_in_one_message(demo_server, client):

@@ -5,7 +5,7 @@ import grpc
 import pytest
 
 from tests.raw_grpc import pb, refusal, stream
-from tests.serving import Server
+from tests.serving import Server, wait_until
 from tokend_client import InvalidArgument
 
 LIMITS = {
@@ -78,6 +78,16 @@ def test_a_limit_admits_its_value_and_names_its_flag(server, flag, request_of, l
         with pytest.raises(InvalidArgument, match=f"limit of {largest}.*--{flag}"):
             request_of(client, largest + 1)
         assert client.count("a") == 2
+
+
+def test_sequences_that_were_let_go_do_not_count(server):
+    with server.client() as client:
+        for _ in range(3):
+            assert len([client.decode_stream() for _ in range(3)]) == 3
+        for _ in range(3):
+            with client.decode_stream(), client.decode_stream(), client.decode_stream() as last:
+                assert last.step([]) == ""
+        wait_until(lambda: not server.metric("tokend_open_sequences"))
 
 
 def test_a_request_too_large_even_to_receive(server):

@@ -1,7 +1,7 @@
 """The open sequences of one decode stream.
 
 A step takes constant time a token, far less than a thread hand-off, so it runs on the event loop.
-The rare long run of ids, such as an echoed prompt, yields to the loop as it goes.
+The rare long run of ids, such as an echoed or padded prompt, yields to the loop as it goes.
 """
 
 import asyncio
@@ -85,10 +85,9 @@ class SequenceTable:
         if (sequence := update.sequence) is None:
             return
         try:
-            if echo:
-                update.echo += await _in_parts(lambda part: sequence.prefill(part, True), ids)
-            else:
-                sequence.prefill(ids, False)
+            if not echo and len(ids) > len(tail := ids[-_IDS_BETWEEN_YIELDS:]):
+                ids = tail if sequence.is_context_enough(tail) else ids
+            update.echo += await _in_parts(lambda part: sequence.prefill(part, echo), ids)
         except RequestError as error:
             self._free(number)
             self._updates[number] = Update(None, error)

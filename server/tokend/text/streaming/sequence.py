@@ -65,6 +65,10 @@ class Sequence:
         """Whether the prompt ids given so far are enough, so that no earlier id could change what follows."""
         return self._context == FULL_CONTEXT
 
+    def is_context_enough(self, ids: abc.Sequence[int]) -> bool:
+        """Whether a prompt that ends with `ids` can do without all that comes before them."""
+        return context_in(self._pieces.skim(self._pieces.chain.initial, ids)[1]) == FULL_CONTEXT
+
     def prefill(self, ids: abc.Sequence[int], echo: bool) -> str:
         """Takes the next ids of the prompt. With `echo` it returns their text, as if there were no BOS."""
         if not len(ids):
