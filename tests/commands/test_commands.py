@@ -41,7 +41,8 @@ def test_decode_reads_what_encode_prints(run):
         "ids": IDS, "tokens": LIBRARY.decode_tokens(IDS), "count": len(IDS), "truncated": False
     }  # fmt: skip
     assert run("decode", input=as_json.encode() * 2).stdout == f"{TEXT}\n" * 2
-    for printed in (PRINTED, as_json, json.dumps(IDS)):
+    assert run("decode", input=PRINTED.encode() * 2).stdout == f"{TEXT}\n" * 2
+    for printed in (PRINTED, PRINTED.replace(" ", "\n"), as_json, json.dumps(IDS)):
         assert run("decode", input=printed.encode()).stdout == TEXT + "\n"
     assert json.loads(run("decode", "--json", "--keep-special-tokens", *IDS).stdout) == {
         "text": f"<bos>{TEXT}"

@@ -82,6 +82,7 @@ def test_hub_refusals(tmp_path, status, code, advice):
     ("arguments", "advice"),
     [
         (["/no/such/folder"], "does not exist"),
+        (["~no-such-user/model"], "does not exist"),
         (["demo", "demo"], "NAME=SOURCE"),
         (["--listen", "50051"], "host:port"),
         (["--listen", "127.0..1:0"], "host name"),

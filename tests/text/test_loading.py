@@ -1,12 +1,13 @@
 import codecs
 import json
 import logging
+import shutil
 
 import pytest
 
-from tests.tokenizer_files import DEMO, edited_copy, model, reference
+from tests.tokenizer_files import DEMO, EVERY_FAMILY, edited_copy, folder, model, reference
 from tokend.errors import StartupError
-from tokend.text.engine import view_ids
+from tokend.text.engine import pack_ids, view_ids
 from tokend.text.loading import load_model
 from tokend.text.sources import Source
 from tokend.text.tasks import EncodeOptions
@@ -46,6 +47,50 @@ def test_the_post_processor_outranks_add_bos_token(tmp_path, caplog):
         assert ids(load_model(str(tmp_path)), "") == [2]
     [warning] = caplog.messages
     assert all(name in warning for name in ("add_bos_token", "tokenizer_config.json", "tokenizer.json"))
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"pad_token": "<X>"}, "would add ['<X>']"),
+        ({"additional_special_tokens": ["<eos>", {"content": "<X>"}]}, "would add ['<X>']"),
+        ({"added_tokens_decoder": {"1": {"content": "<eos>", "lstrip": True}}}, "['<eos>'] other flags"),
+    ],
+)
+def test_a_config_that_transformers_reads_otherwise_is_warned_of(tmp_path, caplog, config, words):
+    edited_copy(tmp_path, config=config)
+    assert ids(load_model(str(tmp_path)), "<X> <eos>") == reference("demo").encode("<X> <eos>").ids
+    [warning] = caplog.messages
+    assert words in warning
+
+
+def test_tokens_only_in_the_oldest_file_are_warned_of(tmp_path, caplog):
+    shutil.copy(DEMO / "tokenizer.json", tmp_path)
+    (tmp_path / "added_tokens.json").write_text('{"<X>": 9000}')
+    load_model(str(tmp_path))
+    assert "would add ['<X>']" in caplog.text
+
+
+def test_a_skipped_decoder_is_warned_of(tmp_path, caplog):
+    strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+    byte_level = json.loads((folder("gpt2") / "tokenizer.json").read_bytes())["decoder"]
+    edited_copy(tmp_path, "gpt2", {"decoder": {"type": "Sequence", "decoders": [byte_level, strip]}})
+    assert load_model(str(tmp_path)).decode([pack_ids([220])], True) == [b" "]
+    assert "['Strip']" in caplog.text
+
+
+@pytest.mark.parametrize("name", EVERY_FAMILY)
+def test_real_models_load_without_a_warning(name, caplog):
+    load_model(str(folder(name)), "library")
+    assert not caplog.messages
+
+
+def test_a_decoder_that_panics_fails_only_its_sequence(tmp_path):
+    steps = [{"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 1}]
+    edited_copy(tmp_path, tokenizer={"decoder": {"type": "Sequence", "decoders": steps}})
+    loaded = load_model(str(tmp_path))
+    empty, word = loaded.decode([b"", pack_ids(ids(loaded, "river"))], True)
+    assert "check the decoder" in str(empty) and word == b"river"
 
 
 @pytest.mark.parametrize(
@@ -91,8 +136,9 @@ def with_model(**changes):
         ("tokenizer.json", '{"bos_token": "<s>"}', "no 'model' section"),
         ("tokenizer.json", with_model(type="Nonsense"), "cannot load"),
         ("tokenizer.json", with_model(merges=[["no", "such"]]), "cannot load"),
+        ("tokenizer.json", with_model(dropout=0.3), "set model.dropout to null"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_model_is_one_line_of_advice(tmp_path, name, content, advice):
     (tmp_path / name).write_text(content)
@@ -102,8 +148,8 @@ def test_a_bad_model_is_one_line_of_advice(tmp_path, name, content, advice):
 
 
 def test_default_names(tmp_path):
-    folder = edited_copy(tmp_path / "mine")
-    for argument in (folder, f"{folder}/", folder / "tokenizer.json"):
+    mine = edited_copy(tmp_path / "mine")
+    for argument in (mine, f"{mine}/", mine / "tokenizer.json"):
         assert Source.parse(str(argument)).name == "mine"
     assert Source.parse("org/model@v2") == Source("org/model", "org/model@v2")
     assert Source.parse("short=org/model") == Source("short", "org/model")

@@ -161,7 +161,7 @@ def _explained(address: str) -> Iterator[None]:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise StartupError(
-                f"{address} is in use by another server; stop it, or choose another address"
+                f"{address} is given twice or in use by another server; stop it, or choose another address"
             ) from None
         raise StartupError(
             f"cannot listen on {address}: {error.strerror}; choose a local address or a writable folder"

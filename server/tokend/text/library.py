@@ -9,9 +9,7 @@ import tokenizers
 from tokend.errors import InvalidInput, StartupError
 from tokend.text.engine import invalid_utf8, unknown_id
 from tokend.text.sources import CONFIG, TOKENIZER
-from tokend.text.spec import AddedToken, Spec
-
-_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+from tokend.text.spec import TOKEN_FLAGS, AddedToken, Spec
 
 
 class LibraryEngine:
@@ -23,7 +21,7 @@ class LibraryEngine:
         tokenizers.set_max_threads(1)
         self._compiled = _compile(spec)
         self.added_tokens = tuple(
-            AddedToken(token_id, token.content, **{flag: getattr(token, flag) for flag in _FLAGS})
+            AddedToken(token_id, token.content, **{flag: getattr(token, flag) for flag in TOKEN_FLAGS})
             for token_id, token in self._compiled.added_tokens.items()
         )
         self._known = _known_ids(self._compiled)
@@ -66,7 +64,12 @@ class LibraryEngine:
         if not known.all():
             position = int(known.argmin())
             return unknown_id(int(ids[position]), position, self.vocab_size)
-        return self._compiled.decode(ids, skip_special_tokens).encode()
+        try:
+            return self._compiled.decode(ids, skip_special_tokens).encode()
+        except BaseException as error:  # A trailing Strip panics on a text that is too short for it.
+            if type(error).__name__ != "PanicException":
+                raise
+            return InvalidInput(f"tokenizers fails on these ids; check the decoder in {TOKENIZER}")
 
 
 def _compile(spec: Spec) -> tokenizers.CompiledTokenizer:
@@ -80,9 +83,12 @@ def _compile(spec: Spec) -> tokenizers.CompiledTokenizer:
         raise
     except BaseException as error:  # A panic in the library is no Exception.
         reason = " ".join(str(error).split())[:200]
-        raise StartupError(
-            f"tokenizers cannot load {TOKENIZER} ({reason}); download or export it again"
-        ) from None
+        advice = (
+            "set model.dropout to null, since it is only for training"
+            if spec.pipeline["model"].get("dropout")
+            else "if it is damaged, download or export it again"
+        )
+        raise StartupError(f"tokenizers cannot load {TOKENIZER} ({reason}); {advice}") from None
 
 
 def _tokens_only_in_config(spec: Spec) -> list[tokenizers.AddedToken]:
@@ -92,7 +98,9 @@ def _tokens_only_in_config(spec: Spec) -> list[tokenizers.AddedToken]:
             (spec.config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])
         )
         return [
-            tokenizers.AddedToken(token["content"], **{flag: token[flag] for flag in _FLAGS if flag in token})
+            tokenizers.AddedToken(
+                token["content"], **{flag: token[flag] for flag in TOKEN_FLAGS if flag in token}
+            )
             for _, token in listed
             if token["content"] not in spec.added_contents
         ]

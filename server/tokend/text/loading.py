@@ -6,11 +6,12 @@ from typing import Any
 
 from tokend.errors import StartupError
 from tokend.text.chat.files import checked_override, declared_controls, read_templates
+from tokend.text.discrepancies import find_discrepancies
 from tokend.text.engine import view_ids
 from tokend.text.engine_choice import EngineChoice, choose_engine
 from tokend.text.library import LibraryEngine
 from tokend.text.model import Model
-from tokend.text.sources import CONFIG, TOKENIZER, Source, read_files
+from tokend.text.sources import Source, read_files
 from tokend.text.spec import Spec, parse_object
 
 logger = logging.getLogger(__name__)
@@ -59,7 +60,8 @@ def _build(name: str, spec: Spec, choice: EngineChoice, override: str | None) ->
         chat_templates=read_templates(spec) if override is None else {"default": override},
         declared_controls=declared_controls(spec),
     )
-    _warn_if_config_disagrees(model, spec)
+    for discrepancy in find_discrepancies(model, spec):
+        logger.warning(discrepancy, extra={"model": name})
     return model
 
 
@@ -99,15 +101,3 @@ def _special_tokens(spec: Spec) -> dict[str, str]:
     return {
         role: token for role, token in contents.items() if role.endswith("_token") and isinstance(token, str)
     }
-
-
-def _warn_if_config_disagrees(model: Model, spec: Spec) -> None:
-    for role, added in (("bos_token", model.prefix_ids), ("eos_token", model.suffix_ids)):
-        wanted = spec.config.get(f"add_{role}")
-        is_added = model.special_ids[role] in added if role in model.special_ids else bool(added)
-        if isinstance(wanted, bool) and wanted != is_added:
-            logger.warning(
-                f"add_{role} is {str(wanted).lower()} in {CONFIG}, but the post-processor in {TOKENIZER} "
-                f"{'adds' if is_added else 'does not add'} it; {TOKENIZER} decides",
-                extra={"model": model.name},
-            )

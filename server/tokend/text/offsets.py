@@ -6,7 +6,7 @@ A token that holds part of a character spans the whole character.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tokend.errors import InvalidInput
 from tokend.text.engine import Engine
-from tokend.text.spec import AddedToken, Json
+from tokend.text.spec import AddedToken, Json, steps_of
 from tokend.text.tasks import OffsetUnit
 
 Indices = NDArray[np.integer[Any]]
@@ -33,7 +33,7 @@ class OffsetFinder:
     def __init__(self, engine: Engine, pipeline: Json, added_tokens: Sequence[AddedToken]) -> None:
         self._engine = engine
         self._added = {token.id: token for token in added_tokens}
-        steps = [*_steps(pipeline.get("normalizer")), *_steps(pipeline.get("pre_tokenizer"))]
+        steps = [*steps_of(pipeline, "normalizer"), *steps_of(pipeline, "pre_tokenizer")]
         kinds = {step.get("type") for step in steps}
         model = pipeline["model"]
         self._byte_level = "ByteLevel" in kinds
@@ -48,7 +48,7 @@ class OffsetFinder:
         )
         self._always_prepends = "Prepend" in kinds
         self._may_prepend = self._always_prepends or any(map(_prepends_if_absent, steps))
-        self._trimmers = [step for step in _steps(pipeline.get("post_processor")) if step.get("trim_offsets")]
+        self._trimmers = [step for step in steps_of(pipeline, "post_processor") if step.get("trim_offsets")]
         # Filled as ids turn up: spelling all of Gemma's would take a second.
         self._spellings = np.empty(engine.vocab_size, object)
         self._lengths = np.full(engine.vocab_size, -1, np.int32)
@@ -121,14 +121,6 @@ class OffsetFinder:
                 spellings[index] = spellings[index][1:]
                 lengths[index] -= 1
                 removed += 1
-
-
-def _steps(component: Json | None) -> Iterator[Json]:
-    if component:
-        yield component
-        for key in ("normalizers", "pretokenizers", "processors"):
-            for step in component.get(key, ()):
-                yield from _steps(step)
 
 
 def _prepends_if_absent(step: Json) -> bool:

@@ -1,6 +1,7 @@
 """Finds a model's tokenizer files, in a folder or on the Hub, and reads them."""
 
 import codecs
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +11,12 @@ from tokend.errors import StartupError
 DEMO = "demo"
 TOKENIZER = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
+ADDED_TOKENS = "added_tokens.json"
 
 _DEMO_FOLDER = Path(__file__).parent.parent / "demo"
 _COMPANIONS = (
     CONFIG,
+    ADDED_TOKENS,
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -71,8 +74,13 @@ def read_text_file(path: Path) -> bytes:
     return content
 
 
+def _path_of(location: str) -> Path:
+    """Not `Path.expanduser`, which raises for an unknown user."""
+    return Path(os.path.expanduser(location))
+
+
 def _default_name(location: str) -> str:
-    path = Path(location).expanduser()
+    path = _path_of(location)
     if not path.exists():
         return location.partition("@")[0]
     path = path.absolute() if path.name not in ("", "..") else path.resolve()
@@ -82,7 +90,7 @@ def _default_name(location: str) -> str:
 
 
 def _locate(location: str) -> Path:
-    path = Path(location).expanduser()
+    path = _path_of(location)
     if location == DEMO and not (path / TOKENIZER).exists():
         return _DEMO_FOLDER / TOKENIZER
     if path.is_file():

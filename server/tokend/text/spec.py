@@ -13,6 +13,15 @@ from tokend.text.sources import CONFIG, TOKENIZER
 
 Json = dict[str, Any]
 
+TOKEN_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+# What a Sequence calls its steps, in each section.
+_STEP_KEYS = {
+    "normalizer": "normalizers",
+    "pre_tokenizer": "pretokenizers",
+    "post_processor": "processors",
+    "decoder": "decoders",
+}
+
 
 class AddedToken(msgspec.Struct, frozen=True, gc=False):
     id: int
@@ -58,6 +67,24 @@ class Spec:
             digest.update(f"{name}\0{len(content)}\0".encode())
             digest.update(content)
         return digest.hexdigest()[:32]
+
+
+def steps_of(pipeline: Json, section: str) -> list[Json]:
+    """A section of the pipeline as a flat list."""
+
+    def flatten(component: Json) -> list[Json]:
+        if component.get("type") != "Sequence":
+            return [component]
+        return [step for inner in component[_STEP_KEYS[section]] for step in flatten(inner)]
+
+    return flatten(pipeline[section]) if pipeline.get(section) else []
+
+
+def is_byte_level(pipeline: Json) -> bool:
+    """The library keeps such a model's vocabulary as bytes, and joins them whatever the decoder says."""
+    return bool(pipeline["model"].get("byte_level")) or any(
+        step.get("type") == "ByteLevel" for step in steps_of(pipeline, "pre_tokenizer")
+    )
 
 
 def parse_object(content: bytes | msgspec.Raw, name: str, values: Any = Any) -> Json:

@@ -38,6 +38,13 @@ class Input:
             return [Input(line, self.file) for line in lines]
         return [self]
 
+    def sequences(self) -> list["Input"]:
+        """An input for each line that `tokend encode` printed. A column of single ids is one sequence."""
+        lines = [line for line in self.text.split("\n") if line.strip()]
+        if re.fullmatch(r"[0-9\s]+", self.text) and any(len(line.split()) > 1 for line in lines):
+            return [Input(line, self.file) for line in lines]
+        return self.json_lines()
+
     def ids(self) -> list[int]:
         """From what `tokend encode` prints, with or without --json, or a JSON array."""
         if self.text.lstrip().startswith("{"):
@@ -78,6 +85,8 @@ class Input:
 
 def read_inputs(arguments: Sequence[str], files: Sequence[Path], *, verbatim: bool = False) -> list[Input]:
     if (not arguments and not files) or list(arguments) == ["-"]:
+        if sys.stdin is None:
+            raise click.ClickException("standard input is closed; give an argument or --file")
         if sys.stdin.isatty():
             click.echo("Reading standard input; end it with Ctrl-D.", err=True)
         inputs = [Input(decode_file(sys.stdin.buffer.read(), "standard input", verbatim=verbatim))]

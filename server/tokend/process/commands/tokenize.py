@@ -90,7 +90,7 @@ def decode(words: tuple[str, ...], files: tuple[Path, ...], keep_special_tokens:
     """Print the text of the IDs, of each file, or of standard input. It reads what `encode` prints."""
     with connect(flags) as client:
         inputs = read_inputs([" ".join(words)] if words else [], files)
-        for source in [line for each in inputs for line in each.json_lines()]:
+        for source in [line for each in inputs for line in each.sequences()]:
             ids = source.ids()
             text = client.decode(ids, not keep_special_tokens)
             if flags["as_json"]:

@@ -16,8 +16,6 @@ from tokend.text.spec import AddedToken
 
 def choose_boundary(model: Model, template: ChatTemplate) -> bytes | None:
     """The token to cut before: of those that are safe, the one that the template writes most often."""
-    if model.pipeline["model"].get("dropout"):
-        return None
     sample = template.sample(PLAIN_CHAT) or template.own_text
     written = [token for token in model.added_tokens if token.content in sample]
     written.sort(key=lambda token: (-sample.count(token.content), -sample.rindex(token.content)))

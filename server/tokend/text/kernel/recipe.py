@@ -98,7 +98,7 @@ def read_recipe(spec: Spec, library: LibraryEngine) -> Recipe:
 
 def _check_model(model: Json) -> None:
     if model.get("type") != "BPE":
-        raise Unsupported("the kernel serves only models of the type BPE")
+        raise Unsupported("the kernel serves only files that give their model's type as BPE")
     for key, value in model.items():
         if key != "unk_token" and value not in _MODEL_OPTIONS.get(key, ()):
             raise _not_implemented("the model option", {key: value})

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any
 
-from tokend.text.spec import Json
+from tokend.text.spec import Json, is_byte_level, steps_of
 from tokend.text.streaming import stages
 from tokend.text.streaming.stages import FirstDiffers, Rewrite, Stage
 
@@ -27,12 +27,8 @@ class _Input(Enum):
 
 class Chain:
     def __init__(self, pipeline: Json) -> None:
-        # The library keeps such a model's vocabulary as bytes, and joins them whatever the decoder says.
-        self.is_byte_level = bool(pipeline["model"].get("byte_level")) or any(
-            step.get("type") == "ByteLevel"
-            for step in _flatten(pipeline.get("pre_tokenizer") or {}, "pretokenizers")
-        )
-        self._stages = [stages.ByteLevel()] if self.is_byte_level else list(_stages(pipeline.get("decoder")))
+        self.is_byte_level = is_byte_level(pipeline)
+        self._stages = [stages.ByteLevel()] if self.is_byte_level else list(_stages(pipeline))
         self.initial: State = tuple(stage.initial for stage in self._stages)
         self.steady: State = tuple(stage.steady for stage in self._stages)
 
@@ -59,12 +55,12 @@ class Chain:
         )
 
 
-def _stages(decoder: Json | None) -> Iterator[Stage]:
-    if decoder is None:
+def _stages(pipeline: Json) -> Iterator[Stage]:
+    if pipeline.get("decoder") is None:
         yield FirstDiffers(str, lambda token: " " + token)
         return
     given = _Input.TOKENS
-    for step in _flatten(decoder, "decoders"):
+    for step in steps_of(pipeline, "decoder"):
         kind = step.get("type")
         if kind != "Fuse":
             yield _token_stage(step) if given is _Input.TOKENS else _text_stage(step, given)
@@ -72,12 +68,6 @@ def _stages(decoder: Json | None) -> Iterator[Stage]:
             given = _Input.WHOLE_TEXT
         elif kind in ("ByteFallback", "BPEDecoder"):
             given = _Input.RUNS
-
-
-def _flatten(component: Json, key: str) -> list[Json]:
-    if component.get("type") != "Sequence":
-        return [component]
-    return [step for inner in component[key] for step in _flatten(inner, key)]
 
 
 def _token_stage(step: Json) -> Stage:
