@@ -4,6 +4,7 @@
 // cut between all others. A needless `join` only costs speed; a missing one gives wrong ids.
 #pragma once
 
+#include <array>
 #include <bitset>
 
 #include "utf8.h"
@@ -52,19 +53,29 @@ class Cuts {
         if (ascii && !is_joined(left, right)) ascii_cuts_[right / 8][left] |= 1 << right % 8;
       }
     }
+    size_t joined_letters = 0;
+    for (size_t left = 'a'; left <= 'z'; ++left)
+      for (size_t right = 'a'; right <= 'z'; ++right) joined_letters += is_joined(left, right);
+    if (joined_letters > 26 * 26 / 2) skips_words_ = ~Bytes{};
   }
 
-  // Writes the offsets of the cuts inside the text, in order, and returns their number. The text need
+  // Writes the offsets of cuts inside the text, in order, and returns their number. The text need
   // not be valid: a cut never falls before a continuation byte, so its pieces are valid only if it is.
   size_t scan(const char* text, size_t size, uint16_t* offsets) const {
 #if defined(__x86_64__)
     if (vectorised_) return scan_avx512(text, size, offsets);
 #endif
+    const uint8_t* by_bytes = by_bytes_.data();
     uint16_t* out = offsets;
     for (size_t base = 1; base < size; base += 64) {
-      uint64_t cuts = settle(text + base, mark(text + base));
-      if (size - base < 64) cuts &= (1ull << (size - base)) - 1;
-      for (; cuts; cuts &= cuts - 1) *out++ = base + std::countr_zero(cuts);
+      auto [marks, ask_bytes] = mark(text + base);
+      uint64_t cuts = settle(text + base, marks), left = cuts | ask_bytes;
+      if (size - base < 64) left &= (1ull << (size - base)) - 1;
+      for (; left; left &= left - 1) {
+        size_t bit = std::countr_zero(left);
+        *out = base + bit;
+        out += (by_bytes[load<uint16_t>(text + base + bit - 1)] | cuts >> bit) & kCut;
+      }
     }
     return out - offsets;
   }
@@ -80,8 +91,10 @@ class Cuts {
   // An ASCII character has a slot of its own. Others share by their low 11 bits, which their last two bytes
   // hold.
   static constexpr size_t kSlots = 128 + 2048;
-  static constexpr uint8_t kCut = 1, kAskChars = 2, kEndsSpaces = 4;
+  static constexpr uint8_t kCut = 1, kAskChars = 2;
   static constexpr uint64_t kSpaces = 0x2020202020202020;
+
+  using Bytes = int8_t __attribute__((vector_size(16)));
 
   // What the bytes alone say about 64 positions, a bit for each.
   struct Marks {
@@ -128,21 +141,32 @@ class Cuts {
     return count <= kLongestSpaceRun && cut_after_spaces_[count];
   }
 
-  Marks mark(const char* at) const {
-    uint8_t verdicts[64];
-    const uint8_t* by_bytes = by_bytes_.data();
-#pragma GCC unroll 16
-    for (int i = 0; i < 64; ++i) verdicts[i] = by_bytes[load<uint16_t>(at + i - 1)];
-    for (int i = 0; i < 64; ++i)
-      verdicts[i] |= kEndsSpaces * ((at[i - 2] == ' ') & (at[i - 1] == ' ') & (at[i] != ' '));
-    auto where = [&](uint8_t verdict) {
-      uint64_t bits = 0;
-      // The product gathers the low bit of each of eight bytes in its top byte.
-      for (int i = 0; i < 64; i += 8)
-        bits |= (load<uint64_t>(verdicts + i) / verdict & 0x0101010101010101) * 0x0102040810204080 >> 56 << i;
-      return bits;
-    };
-    return {where(kCut), where(kAskChars), where(kEndsSpaces)};
+  static Bytes is_letter(Bytes bytes) { return ((bytes | 0x20) >= 'a') & ((bytes | 0x20) <= 'z'); }
+
+  static uint64_t top_bits(Bytes bytes) {
+#if defined(__SSE2__)
+    return _mm_movemask_epi8(__m128i(bytes));
+#else
+    // The product gathers the top bit of each of eight bytes in its top byte.
+    auto gather = [](uint64_t eight) { return (eight & 0x8080808080808080) * 0x0002040810204081 >> 56; };
+    auto halves = std::bit_cast<std::array<uint64_t, 2>>(bytes);
+    return gather(halves[0]) | gather(halves[1]) << 8;
+#endif
+  }
+
+  // Knows no cut yet, but also gives the ASCII pairs that are worth looking up.
+  std::pair<Marks, uint64_t> mark(const char* at) const {
+    Marks marks{};
+    uint64_t ask_bytes = 0;
+    for (int i = 0; i < 64; i += 16) {
+      Bytes before = load<Bytes>(at + i - 2), left = load<Bytes>(at + i - 1), right = load<Bytes>(at + i);
+      Bytes in_word = (is_letter(left) | (left == ' ')) & is_letter(right),
+            indents = (left == ' ') & (right == ' ');
+      ask_bytes |= top_bits(~(left | right | ((in_word | indents) & skips_words_))) << i;
+      marks.ask_chars |= top_bits((left | right) & (right >= -64)) << i;
+      marks.ends_spaces |= top_bits((before == ' ') & (left == ' ') & (right != ' ')) << i;
+    }
+    return {marks, ask_bytes};
   }
 
   [[gnu::always_inline]] uint64_t settle(const char* at, Marks marks) const {
@@ -195,6 +219,7 @@ class Cuts {
   Table<uint8_t> by_bytes_;  // For each pair of bytes: kCut, kAskChars, or 0 for joined.
   uint8_t ascii_cuts_[16][128] = {};
   std::bitset<kLongestSpaceRun + 1> cut_after_spaces_;
+  Bytes skips_words_ = {};  // All ones where so few cuts fall inside words that looking is not worth it.
   bool vectorised_ = false;
 };
 
