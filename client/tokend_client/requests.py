@@ -1,5 +1,6 @@
 """Turns a method's arguments into the bytes of its request."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
@@ -42,6 +43,8 @@ _ENUMS: dict[str, dict[str | None, int]] = {
         "chars": wire.OFFSET_UNIT_CHARS,
     },
 }
+_TEXT_FIELD = wire.EncodeRequest.TEXT_FIELD_NUMBER
+_SLICE_CHARS = 8192
 _PLAIN_KEYS = ["role", "content"]
 _PLAIN_ROLES = ("user", "assistant", "system", "tool")
 
@@ -64,8 +67,12 @@ class Requests:
         return name, self._fingerprint[name]
 
     def encode(self, text: str, add_special_tokens: bool, model: str | None, options: Json) -> bytes:
-        data = utf8(text)
-        parts = [field_header(wire.EncodeRequest.TEXT_FIELD_NUMBER, len(data)), data]
+        if type(text) is str and len(text) > _SLICE_CHARS:
+            slices = _utf8_slices(text)
+            parts = [field_header(_TEXT_FIELD, sum(map(len, slices))), *slices]
+        else:
+            data = utf8(text)
+            parts = [field_header(_TEXT_FIELD, len(data)), data]
         name, pin = self.choose(model)
         settings = _options(add_special_tokens, options) if options or not add_special_tokens else None
         if name or pin or settings is not None:
@@ -142,6 +149,14 @@ def _message_fields(messages: Iterable[Json]) -> list[bytes]:
         whole = wire.ChatMessage(json=_json(message, "a message") or b"null")
         parts.append(wire.EncodeChatRequest(messages=[whole]).SerializeToString())
     return parts
+
+
+def _utf8_slices(text: str) -> list[bytes]:
+    """One curly quote makes Python encode a whole text the slow way, but spoils only one slice of it."""
+    if not text.isascii() and text[:1024].isascii():
+        with contextlib.suppress(UnicodeEncodeError):
+            return [text[at : at + _SLICE_CHARS].encode() for at in range(0, len(text), _SLICE_CHARS)]
+    return [utf8(text)]
 
 
 def utf8(text: str, what: str = "the text") -> bytes:

@@ -122,6 +122,7 @@ async def test_any_timeout_and_request_id(either):
     ("call", "error", "words"),
     [
         (lambda c: c.encode("a\ud800"), InvalidArgument, "lone surrogate at character 1"),
+        (lambda c: c.encode("a" * 9000 + "\ud800"), InvalidArgument, "lone surrogate at character 9000"),
         (lambda c: c.encode("a", model="\ud800"), InvalidArgument, "name has a lone surrogate"),
         (lambda c: c.encode(b"a"), InvalidArgument, "must be a str"),
         (lambda c: c.encode("a", max_tokens=-1), InvalidArgument, "max_tokens"),

@@ -18,7 +18,8 @@ from tokend_client.requests import Requests
 LENGTHS = st.sampled_from([0, 128, 16_384, 20_000]).flatmap(
     lambda edge: st.integers(max(0, edge - 16), edge + 4)
 )
-TEXTS = st.builds(lambda start, length: start + "a" * length, st.text(max_size=3), LENGTHS)
+ENDS = st.text(max_size=3)
+TEXTS = st.builds(lambda start, length, end: start + "a" * length + end, ENDS, LENGTHS, ENDS)
 
 
 @given(TEXTS, st.sampled_from([None, "other"]))
