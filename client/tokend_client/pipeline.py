@@ -1,7 +1,7 @@
 """Concurrent encode calls, sharing the messages of one EncodeStream."""
 
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from time import monotonic
 
 from tokend_client import errors
@@ -14,6 +14,9 @@ MAX_REQUEST_BYTES = 16 << 10
 # A message takes half of a backlog, so that the server starts on it while the client builds the next.
 # A fixed few would fall behind on a busy event loop, which sends only one message a turn.
 _FEW_REQUESTS, _MOST_REQUESTS = 64, 1024
+# A write succeeds long before the server reads it. Unchecked, steady traffic would queue up as thousands
+# of tiny messages, each of which costs the server as much as ten requests do.
+_MESSAGES_AHEAD = 2
 # A stream stays with one replica, so in a pool it is replaced often to spread the load.
 _LIFETIME = 1.0
 _MAX_TIMEOUT_MS = 2**32 - 1
@@ -29,6 +32,8 @@ class Pipeline(Conversation):
         self._waiters: dict[int, Waiter] = {}
         self._unsent: OrderedDict[int, tuple[bool, bytes, float, str | None]] = OrderedDict()
         self._cancelled: list[int] = []
+        # The first tag of each message that may be unread. An answer to it, or a later tag, shows otherwise.
+        self._ahead: deque[int] = deque(maxlen=_MESSAGES_AHEAD)
 
     def submit(
         self,
@@ -48,7 +53,7 @@ class Pipeline(Conversation):
             self._unsent[tag] = (is_chat, request, deadline, request_id)
             if now >= self._retires_at:
                 self.ending = True
-            elif len(self._unsent) > 1:
+            elif len(self._unsent) not in (1, _FEW_REQUESTS):
                 return tag
         self.duplex.wake()
         return tag
@@ -61,12 +66,15 @@ class Pipeline(Conversation):
 
     def next_message(self) -> bytes | None:
         with self._lock:
-            if not (self._unsent or self._cancelled):
+            waiting = len(self._unsent)
+            has_room = len(self._ahead) < _MESSAGES_AHEAD or waiting >= _FEW_REQUESTS or self.ending
+            if not (self._cancelled or (waiting and has_room)):
                 return None
             message, self._cancelled = wire.EncodeStreamRequest(cancel=self._cancelled), []
-            waiting = len(self._unsent)
             count = min(waiting, max(_FEW_REQUESTS, waiting // 2), _MOST_REQUESTS)
             taken = [self._unsent.popitem(last=False) for _ in range(count)]
+            if taken:
+                self._ahead.append(taken[0][0])
         now, add = monotonic(), message.requests.add
         for tag, (is_chat, request, deadline, request_id) in taken:
             left = (deadline - now) * 1000
@@ -78,14 +86,26 @@ class Pipeline(Conversation):
         return message.SerializeToString()
 
     def on_message(self, data: bytes) -> None:
+        latest = 0
         for answer in wire.EncodeStreamResponse.FromString(data).responses:
-            waiter = self._waiters.pop(answer.tag, None)
+            if (tag := answer.tag) > latest:
+                latest = tag
+            waiter = self._waiters.pop(tag, None)
             if waiter is None or waiter.done():
                 continue
             if (reply := answer.encode or answer.chat) or not answer.HasField("error"):
                 waiter.set_result(reply)
             else:
                 waiter.set_exception(errors.from_status(answer.error.code, answer.error.message))
+        self._note_read(latest)
+
+    def _note_read(self, tag: int) -> None:
+        with self._lock:
+            while self._ahead and self._ahead[0] <= tag:
+                self._ahead.popleft()
+            has_more = bool(self._unsent)
+        if has_more:
+            self.duplex.wake()
 
     def on_close(self, error: TokendError) -> None:
         """Whatever ended the stream, each call is retried on its own, and so learns its own fate."""
