@@ -43,7 +43,6 @@ _ENUMS: dict[str, dict[str | None, int]] = {
         "chars": wire.OFFSET_UNIT_CHARS,
     },
 }
-_TEXT_FIELD = wire.EncodeRequest.TEXT_FIELD_NUMBER
 _SLICE_CHARS = 8192
 _PLAIN_KEYS = ["role", "content"]
 _PLAIN_ROLES = ("user", "assistant", "system", "tool")
@@ -67,12 +66,8 @@ class Requests:
         return name, self._fingerprint[name]
 
     def encode(self, text: str, add_special_tokens: bool, model: str | None, options: Json) -> bytes:
-        if type(text) is str and len(text) > _SLICE_CHARS:
-            slices = _utf8_slices(text)
-            parts = [field_header(_TEXT_FIELD, sum(map(len, slices))), *slices]
-        else:
-            data = utf8(text)
-            parts = [field_header(_TEXT_FIELD, len(data)), data]
+        slices = _utf8_slices(text)
+        parts = [field_header(wire.EncodeRequest.TEXT_FIELD_NUMBER, sum(map(len, slices))), *slices]
         name, pin = self.choose(model)
         settings = _options(add_special_tokens, options) if options or not add_special_tokens else None
         if name or pin or settings is not None:
@@ -153,7 +148,7 @@ def _message_fields(messages: Iterable[Json]) -> list[bytes]:
 
 def _utf8_slices(text: str) -> list[bytes]:
     """One curly quote makes Python encode a whole text the slow way, but spoils only one slice of it."""
-    if not text.isascii() and text[:1024].isascii():
+    if type(text) is str and len(text) > _SLICE_CHARS and not text.isascii() and text[:1024].isascii():
         with contextlib.suppress(UnicodeEncodeError):
             return [text[at : at + _SLICE_CHARS].encode() for at in range(0, len(text), _SLICE_CHARS)]
     return [utf8(text)]

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tokend.errors import OverLimit
+from tokend.text.chat import DEFAULT_MAX_RENDER_BYTES
+from tokend.text.json_input import DEFAULT_JSON_LIMITS
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -19,9 +21,11 @@ class Limits:
     max_batch_items: int = flag(16384, "Texts or sequences in one batch request.")
     max_decode_ids: int = flag(6_000_000, "Ids in one decode request or stream step.")
     max_chat_messages: int = flag(16384, "Messages in one chat.")
-    max_json_depth: int = flag(64, "Nesting of the JSON in a request.")
-    max_json_values: int = flag(1_000_000, "Values in the JSON of a chat; each can take 60 bytes to hold.")
-    max_render_bytes: int = flag(32 * MIB, "Size of one rendered chat.")
+    max_json_depth: int = flag(DEFAULT_JSON_LIMITS.depth, "Nesting of the JSON in a request.")
+    max_json_values: int = flag(
+        DEFAULT_JSON_LIMITS.values, "Values in the JSON of a chat; each can take 60 bytes to hold."
+    )
+    max_render_bytes: int = flag(DEFAULT_MAX_RENDER_BYTES, "Size of one rendered chat.")
     max_stop_strings: int = flag(64, "Stop strings of one sequence; its stop ids have the same limit.")
     max_stop_bytes: int = flag(1024, "Size of one stop string.")
     max_streams: int = flag(1024, "Open gRPC streams of a worker.")

@@ -84,9 +84,10 @@ class SequenceTable:
         update = self._update(number)
         if (sequence := update.sequence) is None:
             return
+        tail = ids[-_IDS_BETWEEN_YIELDS:]
         try:
-            if not echo and len(ids) > len(tail := ids[-_IDS_BETWEEN_YIELDS:]):
-                ids = tail if sequence.is_context_enough(tail) else ids
+            if not echo and len(tail) < len(ids) and sequence.is_context_enough(tail):
+                ids = tail
             update.echo += await _in_parts(lambda part: sequence.prefill(part, echo), ids)
         except RequestError as error:
             self._free(number)

@@ -35,8 +35,11 @@ def parse_json(data: bytes, what: str, max_depth: int) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class JsonLimits:
-    depth: int = 64
-    values: int = 1_000_000
+    depth: int
+    values: int
+
+
+DEFAULT_JSON_LIMITS = JsonLimits(depth=64, values=1_000_000)
 
 
 class ArgumentsParser:

@@ -12,14 +12,13 @@ from tokend.text.chat.history import HistoryCache, Lookup, Shelf, Stretch
 from tokend.text.chat.sandbox import BrokenTemplate
 from tokend.text.chat.template import ChatTemplate
 from tokend.text.engine import pack_ids
-from tokend.text.json_input import JsonLimits
+from tokend.text.json_input import DEFAULT_JSON_LIMITS, JsonLimits
 from tokend.text.model import Model
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_MAX_RENDER_BYTES = 32 << 20
-_DEFAULT_JSON_LIMITS = JsonLimits()
 
 
 class _Dialect:
@@ -56,7 +55,7 @@ class ChatEncoder:
         model: Model,
         cache: HistoryCache,
         max_render_bytes: int = DEFAULT_MAX_RENDER_BYTES,
-        json_limits: JsonLimits = _DEFAULT_JSON_LIMITS,
+        json_limits: JsonLimits = DEFAULT_JSON_LIMITS,
     ) -> None:
         self._model = model
         self._cache = cache
