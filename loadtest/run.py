@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from loadtest.server import Server
+from harness.server import Server
 
 _ROOT = Path(__file__).parent.parent
 _LOCUST = [sys.executable, "-m", "locust", "--locustfile", str(_ROOT / "loadtest" / "locustfile.py")]

@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from loadtest.server import TOKEND, Server, wait_until
+from harness.server import TOKEND, Server, wait_until
 
 __all__ = ["TOKEND", "Server", "tokend", "wait_until"]
 

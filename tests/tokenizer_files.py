@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 
 import tokend
-from loadtest.corpora import read_corpus
+from harness.corpora import read_corpus
 from tokend.errors import StartupError
 from tokend.text.loading import load_model
 from tokend.text.sources import read_files

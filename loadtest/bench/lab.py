@@ -17,9 +17,9 @@ from typing import Any
 
 import psutil
 
+from harness.corpora import INSTALL
+from harness.server import TOKEND, Server, wait_until
 from loadtest.bench.turns import Contender
-from loadtest.corpora import INSTALL
-from loadtest.server import TOKEND, Server, wait_until
 from tokend.text.sources import read_files
 
 ROOT = Path(__file__).parents[2]

@@ -5,7 +5,7 @@ import hashlib
 from array import array
 from collections.abc import Iterable
 
-from loadtest.corpora import INSTALL, read_documents
+from harness.corpora import INSTALL, read_documents
 
 KB = 1024
 

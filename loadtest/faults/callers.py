@@ -13,11 +13,11 @@ from collections.abc import Iterator
 import grpc
 import psutil
 
+from harness.server import Server
 from loadtest.cases import TextCase
 from loadtest.faults import deaf_caller, probes
 from loadtest.faults.traffic import Traffic
 from loadtest.faults.trial import MIB, Trial
-from loadtest.server import Server
 from tokend_client import AsyncClient, Encoding
 from tokend_client.proto import wire_pb2 as wire
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import psutil
 
+from harness.server import Server, wait_until
 from loadtest.faults.probes import heap, require_nothing_held, wait_for_replacement
 from loadtest.faults.traffic import STOP, Traffic
 from loadtest.faults.trial import MIB, Trial, percentile
-from loadtest.server import Server, wait_until
 from tokend_client import Client
 
 _WORKERS = 2

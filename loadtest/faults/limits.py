@@ -7,9 +7,9 @@ from typing import Any
 import grpc
 import psutil
 
+from harness.server import Server
 from loadtest.faults import probes
 from loadtest.faults.trial import MIB, Trial
-from loadtest.server import Server
 from tokend_client import Client, ModelNotFound, TokendError, errors
 
 _HEADROOM = 384 * MIB

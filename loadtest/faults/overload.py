@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from harness.server import Server
 from loadtest.cases import TextCase
 from loadtest.faults import probes
 from loadtest.faults.trial import MIB, Trial, percentile
-from loadtest.server import Server
 from tokend_client import AsyncClient, Overloaded, TokendError
 
 _OVERLOAD = 3

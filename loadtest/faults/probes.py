@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from harness.server import Server, wait_until
 from loadtest.faults.trial import Trial
-from loadtest.server import Server, wait_until
 
 _HOLDINGS = ("tokend_inflight_bytes", "tokend_queued_bytes", "tokend_open_streams", "tokend_open_sequences")
 _THROTTLE_PERIOD = 0.05

@@ -6,10 +6,10 @@ import signal
 import time
 from collections.abc import Callable
 
+from harness.server import Server
 from loadtest.cases import Cases
 from loadtest.faults import probes
 from loadtest.faults.trial import MIB, Trial
-from loadtest.server import Server
 from tokend_client import Client
 
 _FACTOR = 10

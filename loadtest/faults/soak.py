@@ -5,10 +5,10 @@ import time
 
 import psutil
 
+from harness.server import Server
 from loadtest.faults import probes
 from loadtest.faults.traffic import Traffic
 from loadtest.faults.trial import MIB, Trial
-from loadtest.server import Server
 
 _SAMPLES = 40
 

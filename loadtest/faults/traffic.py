@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
+from harness.server import wait_until
 from loadtest.cases import Cases
 from loadtest.faults.trial import Trial
-from loadtest.server import wait_until
 from tokend_client import AsyncClient, Client
 
 # Never completed, but often begun, so that streams break while they hold text back.

@@ -1,1 +1,1 @@
-"""The tokend server. Its layers import only downwards: process, transport, scheduling, text."""
+"""The tokend server. Its layers import only downwards: cli, process, transport, scheduling, text."""

@@ -1,3 +1,3 @@
-from tokend.process.cli import main
+from tokend.cli.main import main
 
 main()

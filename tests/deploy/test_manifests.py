@@ -12,7 +12,7 @@ import yaml
 from tests.deploy.pool import DEPLOY
 from tests.serving import Server, tokend
 from tests.tokenizer_files import program, reference
-from tokend.process.commands.serve import serve
+from tokend.cli.serve import serve
 
 
 def resources(name):

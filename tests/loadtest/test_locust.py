@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from loadtest.server import Server, wait_until
+from harness.server import Server, wait_until
 from tests.tokenizer_files import edited_copy
 
 ROOT = Path(__file__).parents[2]

@@ -12,7 +12,7 @@ from tokend.scheduling.batcher import ITEM_BYTES, Batcher
 from tokend.scheduling.budget import Budget
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.metrics import Metrics
-from tokend.scheduling.roster import Roster
+from tokend.scheduling.worker_table import WorkerTable
 
 LONG = 100_000
 
@@ -42,10 +42,10 @@ class Upper:
 
 class Bench:
     def __init__(self, limits=None, **tuning):
-        limits, roster = limits or Limits(), Roster(1, 1)
-        metrics = Metrics([], [], roster)
+        limits, worker_table = limits or Limits(), WorkerTable(1, 1)
+        metrics = Metrics([], [], worker_table)
         self.budget = Budget(limits.max_inflight_bytes, metrics.inflight_bytes.series(0))
-        self.batcher = Batcher(limits, Tuning(**tuning), self.budget, metrics, roster, 0)
+        self.batcher = Batcher(limits, Tuning(**tuning), self.budget, metrics, worker_table, 0)
         self.operation = Upper()
 
     def submit(self, item, size=10, options=None, deadline=math.inf):
@@ -139,7 +139,11 @@ async def test_only_small_batches_of_quick_work_skip_the_thread():
 
 
 def test_long_prompts_borrow_only_idle_cores():
-    roster = Roster(3, 4)
-    assert [roster.claim_cores(0, 3), roster.claim_cores(1, 8), roster.claim_cores(2, 8)] == [3, 1, 1]
-    roster.mark_dead(0)
-    assert roster.claim_cores(1, 8) == 3
+    worker_table = WorkerTable(3, 4)
+    assert [
+        worker_table.claim_cores(0, 3),
+        worker_table.claim_cores(1, 8),
+        worker_table.claim_cores(2, 8),
+    ] == [3, 1, 1]
+    worker_table.mark_dead(0)
+    assert worker_table.claim_cores(1, 8) == 3

@@ -4,12 +4,12 @@ import base64
 import contextlib
 import random
 
+from harness.corpora import CORPORA
 from loadtest.bench.lab import Lab
 from loadtest.bench.programs.in_process import KERNEL
 from loadtest.bench.report import Section, Target, ratio, table
 from loadtest.bench.texts import KB, halves
 from loadtest.bench.turns import in_turns
-from loadtest.corpora import CORPORA
 
 _GOALS = {"prose": 3, "code": 3, "multilingual": 2}
 _MB = 1_000_000

@@ -1,1 +1,1 @@
-"""The command line, the supervisor and its workers."""
+"""The supervisor, its workers, and the sockets that they listen on."""

@@ -42,8 +42,8 @@ class _Slot:
 
 class Supervisor:
     def __init__(self, plan: WorkerPlan) -> None:
-        self._plan, self._roster, self._lifecycle = plan, plan.catalog.roster, plan.lifecycle
-        self._slots = [_Slot(index) for index in range(self._roster.workers)]
+        self._plan, self._worker_table, self._lifecycle = plan, plan.catalog.worker_table, plan.lifecycle
+        self._slots = [_Slot(index) for index in range(self._worker_table.workers)]
         self._stop_requests = 0
         self._wakeups, self._wakeup_writer = os.pipe()
 
@@ -68,17 +68,17 @@ class Supervisor:
             for slot in self._slots:
                 if slot.pid is None and time.monotonic() >= slot.starts_at:
                     self._start(slot)
-            waited = self._wait(_TICK_SECONDS if self._roster.all_warm() else _STARTING_TICK_SECONDS)
+            waited = self._wait(_TICK_SECONDS if self._worker_table.all_warm() else _STARTING_TICK_SECONDS)
             for slot, code in self._reap():
                 if not self._stop_requests:
                     self._plan_restart(slot, code)
             self._kill_frozen(waited)
-            all_warm = self._roster.all_warm()
+            all_warm = self._worker_table.all_warm()
             if all_warm and self._lifecycle.max_overhead_bytes:
                 self._retire_bloated(waited)
-            self._plan.listeners.rotate(self._roster.warm_workers())
-            if all_warm and not self._roster.has_been_ready():
-                self._roster.mark_ready()
+            self._plan.listeners.rotate(self._worker_table.warm_workers())
+            if all_warm and not self._worker_table.has_been_ready():
+                self._worker_table.mark_ready()
                 on_ready()
 
     def _drain(self) -> None:
@@ -145,12 +145,12 @@ class Supervisor:
             pid, status = os.waitpid(slot.pid or 0, os.WNOHANG)
             if pid:
                 slot.pid = None
-                self._roster.mark_dead(slot.index)
+                self._worker_table.mark_dead(slot.index)
                 ended.append((slot, os.waitstatus_to_exitcode(status)))
         return ended
 
     def _plan_restart(self, slot: _Slot, code: int) -> None:
-        if code > 0 and not self._roster.has_been_ready():
+        if code > 0 and not self._worker_table.has_been_ready():
             raise StartupError(f"worker {slot.index} could not start; the log above says where it failed")
         now = time.monotonic()
         doubled = 2 * slot.restart_delay if now - slot.starts_at < _STABLE_SECONDS else 0.0
@@ -164,7 +164,7 @@ class Supervisor:
 
     def _kill_frozen(self, waited: float) -> None:
         for slot in self._running():
-            beats = self._roster.beats(slot.index)
+            beats = self._worker_table.beats(slot.index)
             slot.silent_seconds = slot.silent_seconds + waited if beats == slot.beats else 0.0
             slot.beats = beats
             if slot.silent_seconds > self._lifecycle.worker_timeout:

@@ -48,7 +48,7 @@ def run_worker(plan: WorkerPlan, worker: int) -> None:
 
 
 async def _serve(plan: WorkerPlan, worker: int) -> None:
-    roster, lifecycle = plan.catalog.roster, plan.lifecycle
+    worker_table, lifecycle = plan.catalog.worker_table, plan.lifecycle
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
 
@@ -67,9 +67,9 @@ async def _serve(plan: WorkerPlan, worker: int) -> None:
             HttpServer(service, plan.access, lifecycle.http_timeout, monitor_only=listener is plan.monitor)
         )
         await http_servers[-1].start(listener)
-    roster.set_warm(worker, True)
+    worker_table.set_warm(worker, True)
 
-    while not (roster.has_been_ready() or stop.is_set()):
+    while not (worker_table.has_been_ready() or stop.is_set()):
         await asyncio.sleep(0.002)
     await grpc_server.set_serving(True)
     await stop.wait()
@@ -77,7 +77,7 @@ async def _serve(plan: WorkerPlan, worker: int) -> None:
     service.draining = True
     await grpc_server.set_serving(False)
     await asyncio.sleep(lifecycle.drain_delay)
-    roster.set_warm(worker, False)
+    worker_table.set_warm(worker, False)
     grace = lifecycle.drain_timeout
     await asyncio.gather(grpc_server.stop(grace), *(server.stop(grace) for server in http_servers))
     heartbeat.cancel()
@@ -85,17 +85,17 @@ async def _serve(plan: WorkerPlan, worker: int) -> None:
 
 async def _beat(service: Service) -> None:
     """Shows the supervisor that the event loop turns, and reports how much of its CPU the worker uses."""
-    roster, supervisor = service.roster, os.getppid()
+    worker_table, supervisor = service.worker_table, os.getppid()
     saturation = service.metrics.saturation.series(service.worker)
-    share = min(1.0, roster.cpus / roster.workers)
+    share = min(1.0, worker_table.cpus / worker_table.workers)
     smoothed, last_cpu, last_wall = 0.0, time.process_time(), time.monotonic()
     while os.getppid() == supervisor:
-        roster.beat(service.worker)
+        worker_table.beat(service.worker)
         await asyncio.sleep(_BEAT_SECONDS)
         # A failed request can leave a cycle that holds megabytes, and the collector counts only objects.
-        gc.collect(1 if roster.beats(service.worker) % _BEATS_PER_FULL_COLLECTION else 2)
+        gc.collect(1 if worker_table.beats(service.worker) % _BEATS_PER_FULL_COLLECTION else 2)
         cpu, wall = time.process_time(), time.monotonic()
         smoothed += (min(1.0, (cpu - last_cpu) / (wall - last_wall) / share) - smoothed) / 8
-        saturation.set(smoothed / roster.workers)
+        saturation.set(smoothed / worker_table.workers)
         last_cpu, last_wall = cpu, wall
     os._exit(1)  # Orphaned, on a system where the kernel does not see to that.

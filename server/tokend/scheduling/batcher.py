@@ -19,7 +19,7 @@ from tokend.scheduling.budget import Budget
 from tokend.scheduling.lane_thread import LaneThread
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.metrics import Metrics
-from tokend.scheduling.roster import Roster
+from tokend.scheduling.worker_table import WorkerTable
 
 # What an item costs beyond its text, so that a flood of empty requests is bounded too.
 ITEM_BYTES = 64
@@ -34,12 +34,18 @@ _PRIOR_BYTES = 256 << 10
 
 class Batcher:
     def __init__(
-        self, limits: Limits, tuning: Tuning, budget: Budget, metrics: Metrics, roster: Roster, worker: int
+        self,
+        limits: Limits,
+        tuning: Tuning,
+        budget: Budget,
+        metrics: Metrics,
+        worker_table: WorkerTable,
+        worker: int,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._short_bytes = tuning.short_bytes
         self._short, self._long = (
-            Lane(name, limits, tuning, budget, metrics, roster, worker) for name in ("short", "long")
+            Lane(name, limits, tuning, budget, metrics, worker_table, worker) for name in ("short", "long")
         )
 
     def submit(
@@ -73,11 +79,11 @@ class Lane:
         tuning: Tuning,
         budget: Budget,
         metrics: Metrics,
-        roster: Roster,
+        worker_table: WorkerTable,
         worker: int,
     ) -> None:
         self._name, self._limits, self._tuning = name, limits, tuning
-        self._roster, self._worker = roster, worker
+        self._worker_table, self._worker = worker_table, worker
         # Short requests are bounded by their queue alone, so that large ones cannot shut them out.
         self._take_bytes = budget.reserve if name == "long" else budget.hold
         self._release_bytes = budget.release
@@ -143,7 +149,9 @@ class Lane:
             self._finish_batch(batch, batch.run(1))
             return
         is_long = self._name == "long"
-        threads = self._roster.claim_cores(self._worker, batch.size // _BYTES_PER_CORE) if is_long else 1
+        threads = (
+            self._worker_table.claim_cores(self._worker, batch.size // _BYTES_PER_CORE) if is_long else 1
+        )
         self.thread.run(partial(batch.run, threads), partial(self._finish_batch, batch))
 
     def _take_batch(self) -> Batch:
@@ -161,13 +169,13 @@ class Lane:
                 self._queue_wait.observe(now - job.queued_at)
         self._waiting_bytes -= batch.size
         self._queued_gauge.set(self._waiting_bytes)
-        self._roster.mark_active(self._worker, now)
+        self._worker_table.mark_active(self._worker, now)
         return batch
 
     def _finish_batch(self, batch: Batch, seconds: float) -> None:
         self._release_bytes(batch.size)
         if self._name == "long":
-            self._roster.release_cores(self._worker)
+            self._worker_table.release_cores(self._worker)
         if self._waiting:
             self._loop.call_soon(self._start_batch)
         else:

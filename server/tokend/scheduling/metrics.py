@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tokend.errors import Status
-from tokend.scheduling.roster import Roster
 from tokend.scheduling.series import Family
+from tokend.scheduling.worker_table import WorkerTable
 from tokend.text.model import Model
 
 # The model label of a request that named no known model, or failed before naming one.
@@ -28,9 +28,9 @@ _counter, _gauge, _histogram = (
 class Metrics(Collector):
     """Created before the first fork. Worker n writes row n; any process can render the totals."""
 
-    def __init__(self, methods: Sequence[str], models: Sequence[Model], roster: Roster) -> None:
+    def __init__(self, methods: Sequence[str], models: Sequence[Model], worker_table: WorkerTable) -> None:
         self._models = models
-        self._roster = roster
+        self._worker_table = worker_table
         model = {"model": [model.name for model in models]}
         call = {"method": methods, "model": [*model["model"], NO_MODEL]}
         status = {"status": [status.name for status in Status]}
@@ -62,7 +62,7 @@ class Metrics(Collector):
 
         self._families = [family for family in vars(self).values() if isinstance(family, Family)]
         for family in self._families:
-            family.allocate(roster.workers)
+            family.allocate(worker_table.workers)
 
     def record_death(self, worker: int) -> None:
         """For the supervisor, which has a dead worker's row to itself."""
@@ -76,11 +76,13 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from (family.collect() for family in self._families)
-        roster = self._roster
-        yield GaugeMetricFamily("tokend_workers", "Workers that there should be.", roster.workers)
-        yield GaugeMetricFamily("tokend_live_workers", "Workers that are warm.", len(roster.warm_workers()))
+        worker_table = self._worker_table
+        yield GaugeMetricFamily("tokend_workers", "Workers that there should be.", worker_table.workers)
+        yield GaugeMetricFamily(
+            "tokend_live_workers", "Workers that are warm.", len(worker_table.warm_workers())
+        )
         by_worker = CounterMetricFamily("tokend_worker_requests", "Requests by worker.", labels=["worker"])
-        for worker in range(roster.workers):
+        for worker in range(worker_table.workers):
             by_worker.add_metric([str(worker)], self.requests.row_total(worker))
         yield by_worker
         info = GaugeMetricFamily("tokend_model_info", "Always 1.", labels=["model", "engine", "fingerprint"])

@@ -5,13 +5,12 @@ The rare long run of ids, such as an echoed or padded prompt, yields to the loop
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
-from collections.abc import Sequence as Items
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tokend.errors import InvalidInput, RequestError
 from tokend.scheduling.service import Served, Service
-from tokend.text.streaming import Sequence, step_each
+from tokend.text.streaming import Generation, step_each
 
 _IDS_BETWEEN_YIELDS = 2048
 # What a sequence is charged to the worker's budget: itself, and the matcher for each byte of its stops.
@@ -23,7 +22,7 @@ _STOP_BYTE_COST = 32
 class Update:
     """What a step did to a sequence, beyond giving text."""
 
-    sequence: Sequence | None
+    sequence: Generation | None
     error: RequestError | None = None
     echo: str = ""
     flushed: str = ""
@@ -40,7 +39,7 @@ class SequenceTable:
 
     def __init__(self, service: Service, served: Served) -> None:
         self._limits, self._budget, self._detokenizer = service.limits, service.budget, served.detokenizer
-        self._open: dict[int, Sequence] = {}
+        self._open: dict[int, Generation] = {}
         self._accounts: dict[int, _Account] = {}
         self._updates: dict[int, Update] = {}
         metrics, worker, model = service.metrics, service.worker, served.model.name
@@ -52,8 +51,8 @@ class SequenceTable:
         self,
         number: int,
         skip_special_tokens: bool,
-        stop_strings: Items[str],
-        stop_ids: Items[int],
+        stop_strings: Sequence[str],
+        stop_ids: Sequence[int],
         checkpoint: bytes,
     ) -> None:
         self._free(number)

@@ -11,7 +11,7 @@ from tokend.scheduling.calls import Call, CallLog
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.metrics import Metrics
 from tokend.scheduling.operations import DecodeSequences, EncodeChats, EncodeTexts
-from tokend.scheduling.roster import Roster
+from tokend.scheduling.worker_table import WorkerTable
 from tokend.text.chat import ChatEncoder, HistoryCache
 from tokend.text.engine import ID_BYTES
 from tokend.text.json_input import JsonLimits
@@ -24,10 +24,15 @@ class Catalog:
     """All that is built once, before the first fork, and that the workers share."""
 
     def __init__(
-        self, models: Sequence[Model], methods: Sequence[str], limits: Limits, tuning: Tuning, roster: Roster
+        self,
+        models: Sequence[Model],
+        methods: Sequence[str],
+        limits: Limits,
+        tuning: Tuning,
+        worker_table: WorkerTable,
     ) -> None:
-        self.models, self.limits, self.tuning, self.roster = models, limits, tuning, roster
-        self.metrics = Metrics(methods, models, roster)
+        self.models, self.limits, self.tuning, self.worker_table = models, limits, tuning, worker_table
+        self.metrics = Metrics(methods, models, worker_table)
         self.history = HistoryCache(tuning.chat_cache_bytes)
         json_limits = JsonLimits(limits.max_json_depth, limits.max_json_values)
         self.chat_encoders = [
@@ -51,14 +56,14 @@ class Service:
     """Methods refuse at once by raising. A job's results hold the errors of single items."""
 
     def __init__(self, catalog: Catalog, worker: int, *, escape_content: bool, log_requests: bool) -> None:
-        self.models, self.limits, self.roster = catalog.models, catalog.limits, catalog.roster
+        self.models, self.limits, self.worker_table = catalog.models, catalog.limits, catalog.worker_table
         self.metrics = metrics = catalog.metrics
         self.worker = worker
         self.escape_content = escape_content
         self.draining = False
         self.calls = CallLog(metrics, worker, log_requests)
         self.budget = Budget(self.limits.max_inflight_bytes, metrics.inflight_bytes.series(worker))
-        self.batcher = Batcher(self.limits, catalog.tuning, self.budget, metrics, self.roster, worker)
+        self.batcher = Batcher(self.limits, catalog.tuning, self.budget, metrics, self.worker_table, worker)
         self._served = {
             model.name: Served(
                 model,
@@ -75,7 +80,7 @@ class Service:
 
     @property
     def ready(self) -> bool:
-        return not self.draining and self.roster.has_been_ready() and self.roster.all_warm()
+        return not self.draining and self.worker_table.has_been_ready() and self.worker_table.all_warm()
 
     def select(self, call: Call, name: str, fingerprint: str = "") -> Served:
         served = self._served.get(name)

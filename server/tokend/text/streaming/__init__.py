@@ -5,10 +5,10 @@ not, the bytes that belong to no character become U+FFFD and every whole charact
 are split into steps never matters.
 
 `stages` are the library's decoders, a token at a time; `chain` strings them together; `stops` finds stop
-strings; `sequence` is one generation's state.
+strings; `generation` is the state of one sequence.
 """
 
 from tokend.text.streaming.detokenizer import Detokenizer
-from tokend.text.streaming.sequence import Sequence, step_each
+from tokend.text.streaming.generation import Generation, step_each
 
-__all__ = ["Detokenizer", "Sequence", "step_each"]
+__all__ = ["Detokenizer", "Generation", "step_each"]

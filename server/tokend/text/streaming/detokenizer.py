@@ -6,8 +6,8 @@ from collections import abc
 from tokend.errors import InvalidInput
 from tokend.text.model import Model
 from tokend.text.streaming.chain import Chain, NotStreamable
+from tokend.text.streaming.generation import Generation
 from tokend.text.streaming.pieces import Pieces
-from tokend.text.streaming.sequence import Sequence
 from tokend.text.streaming.stops import StopStrings
 
 # A frontend uses a few sets of stop strings over and over.
@@ -31,11 +31,11 @@ class Detokenizer:
         stop_strings: abc.Sequence[str] = (),
         stop_ids: abc.Sequence[int] = (),
         checkpoint: bytes = b"",
-    ) -> Sequence:
+    ) -> Generation:
         """A new sequence or, given a checkpoint and the same options, the continuation of one."""
         if self._refusal:
             raise InvalidInput(self._refusal)
         if not all(stop_strings):
             raise InvalidInput("a stop string is empty, so it would match before any text; leave it out")
         pieces = self._pieces[skip_special_tokens]
-        return Sequence(pieces, _stop_strings(tuple(stop_strings)), frozenset(stop_ids), checkpoint)
+        return Generation(pieces, _stop_strings(tuple(stop_strings)), frozenset(stop_ids), checkpoint)

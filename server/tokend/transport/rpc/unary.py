@@ -77,7 +77,7 @@ async def get_info(service: Service, call: Call, data: bytes) -> bytes:
         ],
         limits=service.limits.by_flag(),
         version=_VERSION,
-        workers=service.roster.workers,
+        workers=service.worker_table.workers,
         worker=service.worker,
-        server_id=service.roster.server_id,
+        server_id=service.worker_table.server_id,
     ).SerializeToString()

@@ -1,0 +1,1 @@
+"""Real servers and real text, for the tests and the load tests alike."""

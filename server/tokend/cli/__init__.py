@@ -1,0 +1,1 @@
+"""The `tokend` command. Start at main.py."""

@@ -1,0 +1,166 @@
+"""`tokend serve`: claims the addresses, loads the models, and hands over to the supervisor."""
+
+import logging
+import math
+import signal
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from tokend.cli.option_types import FILE, Listed, file_mode, flags_of, read_token, take
+from tokend.errors import StartupError
+from tokend.process import host
+from tokend.process.listeners import Listeners
+from tokend.process.logs import configure_logging
+from tokend.process.settings import Lifecycle
+from tokend.process.supervisor import Supervisor
+from tokend.process.worker import WorkerPlan
+from tokend.scheduling.limits import Limits, Tuning
+from tokend.scheduling.service import Catalog
+from tokend.scheduling.worker_table import WorkerTable
+from tokend.text.engine_choice import EngineChoice
+from tokend.text.loading import load_model
+from tokend.text.model import Model
+from tokend.text.sources import DEMO, Source, read_text_file
+from tokend.transport.access import Access, BearerToken, Tls
+from tokend.transport.http import app as http_app
+from tokend.transport.rpc import server as grpc_server
+
+logger = logging.getLogger(__name__)
+
+
+@click.command(short_help="Run the server.")
+@click.argument("sources", metavar="[[NAME=]SOURCE]...", nargs=-1, type=Listed(), envvar="TOKEND_MODELS")
+@click.option(
+    "--listen",
+    type=Listed(),
+    multiple=True,
+    default=["127.0.0.1:50051"],
+    metavar="ADDR",
+    help="For gRPC; repeatable.",
+)
+@click.option("--http", default="127.0.0.1:8080", metavar="ADDR", help="For HTTP routes, health and metrics.")
+@click.option(
+    "--monitor", metavar="ADDR", help="A further address with only health and metrics, without TLS."
+)
+@click.option(
+    "--workers", type=click.IntRange(1, 1024), metavar="N", show_default="one per CPU", help="Processes."
+)
+@click.option("--engine", type=click.Choice(get_args(EngineChoice)), default="auto", help="Force an engine.")
+@click.option(
+    "--chat-template",
+    type=Listed(),
+    multiple=True,
+    metavar="[NAME=]FILE",
+    help="A Jinja template in place of a model's own, or of every model's; repeatable.",
+)
+@click.option("--escape-content", is_flag=True, help="Escape chat content, unless a request says otherwise.")
+@click.option(
+    "--tls-cert", type=FILE, help="The certificate chain, as PEM. Turns TLS on for both transports."
+)
+@click.option("--tls-key", type=FILE, help="Its private key, as PEM.")
+@click.option("--tls-client-ca", type=FILE, help="Require client certificates signed by this CA.")
+@click.option("--token-file", type=FILE, help="Require this bearer token. TOKEND_TOKEN can hold it instead.")
+@click.option("--socket-mode", type=file_mode, default="660", metavar="MODE", help="For unix socket files.")
+@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
+@click.option(
+    "--log-format", type=click.Choice(["auto", "json", "text"]), default="auto", help="auto: by terminal."
+)
+@click.option("--log-requests", is_flag=True, help="Log every request, not only failures. Never its text.")
+@flags_of(Limits)
+@flags_of(Tuning)
+@flags_of(Lifecycle)
+def serve(sources: tuple[str, ...], **flags: Any) -> None:
+    """Serve tokenizers over gRPC and HTTP.
+
+    A SOURCE is a Hub id (optionally @revision), a folder or a tokenizer.json; with none, a demo
+    tokenizer is served. An ADDR is host:port or unix:PATH. Every flag also reads a variable, such as
+    TOKEND_MAX_QUEUE_MS, and the sources read TOKEND_MODELS.
+    """
+    configure_logging(flags["log_level"], flags["log_format"])
+    # Until the supervisor takes over. As a container's first process, the default would ignore it.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    access = _access(flags["token_file"], flags["tls_cert"], flags["tls_key"], flags["tls_client_ca"])
+    cpus = host.available_cpus()
+    worker_table = WorkerTable(flags["workers"] or math.ceil(cpus), cpus)
+
+    with Listeners(worker_table.workers, flags["socket_mode"]) as listeners:
+        addresses: dict[str, Any] = {"grpc": [listeners.claim_grpc(address) for address in flags["listen"]]}
+        http, addresses["http"] = listeners.claim_http(flags["http"])
+        exposed, monitor = list(listeners.public), None
+        if flags["monitor"]:
+            monitor, addresses["monitor"] = listeners.claim_http(flags["monitor"])
+
+        models = _load_models(sources or (DEMO,), flags["engine"], flags["chat_template"])
+        methods = (*grpc_server.METHODS, *http_app.METHODS)
+        catalog = Catalog(models, methods, take(Limits, flags), take(Tuning, flags), worker_table)
+        if exposed and access == Access():
+            logger.warning(
+                "listening beyond loopback with no TLS and no token, so anyone who can connect can call; "
+                "see --tls-cert and --token-file",
+                extra={"addresses": exposed},
+            )
+        plan = WorkerPlan(
+            catalog,
+            listeners,
+            http,
+            monitor,
+            access,
+            take(Lifecycle, flags),
+            flags["escape_content"],
+            flags["log_requests"],
+        )
+        host.prepare_to_fork()
+        Supervisor(plan).run(
+            lambda: logger.info("ready", extra={**addresses, "workers": worker_table.workers})
+        )
+
+
+def _access(
+    token_file: Path | None, certificate: Path | None, key: Path | None, client_ca: Path | None
+) -> Access:
+    token = read_token(token_file)
+    if (certificate or key or client_ca) and not (certificate and key):
+        raise StartupError("TLS needs both --tls-cert and --tls-key; give the one that is missing")
+    return Access(
+        token=BearerToken(token) if token else None,
+        tls=Tls.load(certificate, key, client_ca) if certificate and key else None,
+    )
+
+
+def _load_models(
+    arguments: Sequence[str], engine: EngineChoice, template_flags: Sequence[str]
+) -> list[Model]:
+    sources = [Source.parse(argument) for argument in arguments]
+    [(name, uses)] = Counter(source.name for source in sources).most_common(1)
+    if uses > 1:
+        raise StartupError(f"{uses} models are called '{name}'; give each its own name, as NAME=SOURCE")
+    templates = _read_templates(template_flags, [source.name for source in sources])
+
+    models = [load_model(source, engine, templates.get(source.name, templates.get(""))) for source in sources]
+    for source, model in zip(sources, models, strict=True):
+        about = {"model": model.name, "engine": model.engine.name, "reason": model.engine_reason}
+        logger.info("loaded", extra={**about, "fingerprint": model.fingerprint})
+        if source.location == DEMO:
+            logger.warning(
+                "this is the demo tokenizer, whose ids fit no real model; "
+                "serve a real one with: tokend serve HuggingFaceTB/SmolLM2-135M-Instruct"
+            )
+    return models
+
+
+def _read_templates(arguments: Sequence[str], names: Sequence[str]) -> dict[str, str]:
+    templates = {}
+    for argument in arguments:
+        name, _, path = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
+        if name and name not in names:
+            raise StartupError(f"--chat-template names the model '{name}'; choose from: {', '.join(names)}")
+        try:
+            templates[name] = read_text_file(Path(path)).decode()
+        except UnicodeDecodeError:
+            raise StartupError(f"{path} is not UTF-8; save it as UTF-8") from None
+    return templates
