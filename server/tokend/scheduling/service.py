@@ -76,6 +76,7 @@ class Service:
                 self.models, catalog.chat_encoders, catalog.detokenizers, strict=True
             )
         }
+        self._served |= {alias: self._served[model.name] for model in self.models for alias in model.aliases}
         self._served[""] = self._served[self.models[0].name]
 
     @property
@@ -88,7 +89,7 @@ class Service:
             names = ", ".join(model.name for model in self.models)
             raise UnknownModel(f"the model {name[:100]!r} is not served here; choose from: {names}")
         call.model = served.model.name
-        if fingerprint and fingerprint != served.model.fingerprint:
+        if fingerprint and fingerprint not in (served.model.fingerprint, served.model.tokenizer_fingerprint):
             raise OtherFingerprint(
                 f"{call.model} has the fingerprint {served.model.fingerprint} here, "
                 f"not {fingerprint[:64]!r}; serve the same tokenizer files everywhere, or update the pin"

@@ -1,23 +1,21 @@
 """Turns a source into a Model. Everything that reads a file or the network happens here, at start-up."""
 
-import hashlib
 import logging
 from typing import Any
 
 from tokend.errors import StartupError
 from tokend.text.chat.files import checked_override, declared_controls, read_templates
+from tokend.text.context_length import context_length
 from tokend.text.discrepancies import find_discrepancies
 from tokend.text.engine import view_ids
 from tokend.text.engine_choice import EngineChoice, choose_engine
+from tokend.text.fingerprint import fingerprints
 from tokend.text.library import LibraryEngine
 from tokend.text.model import Model
 from tokend.text.sources import Source, read_files
 from tokend.text.spec import Spec, parse_object
 
 logger = logging.getLogger(__name__)
-
-# `transformers` writes 1e30 for "no limit".
-_LONGEST_REAL_CONTEXT = 1 << 31
 
 
 def load_model(
@@ -38,10 +36,12 @@ def _build(name: str, spec: Spec, choice: EngineChoice, override: str | None) ->
     engine, reason = choose_engine(spec, library, choice)
     prefix, suffix = _ids_around_text(library)
     special_tokens = _special_tokens(spec)
-    max_length = spec.config.get("model_max_length")
+    fingerprint, tokenizer_fingerprint = fingerprints(spec.files, [] if override is None else [override])
     model = Model(
         name=name,
-        fingerprint=_fingerprint(spec, override),
+        fingerprint=fingerprint,
+        tokenizer_fingerprint=tokenizer_fingerprint,
+        model_type=spec.model_type,
         engine=engine,
         engine_reason=reason,
         pipeline=spec.pipeline,
@@ -54,22 +54,13 @@ def _build(name: str, spec: Spec, choice: EngineChoice, override: str | None) ->
         },
         prefix_ids=prefix,
         suffix_ids=suffix,
-        max_length=max_length
-        if isinstance(max_length, int) and 0 < max_length < _LONGEST_REAL_CONTEXT
-        else None,
+        max_length=context_length(spec),
         chat_templates=read_templates(spec) if override is None else {"default": override},
         declared_controls=declared_controls(spec),
     )
     for discrepancy in find_discrepancies(model, spec):
         logger.warning(discrepancy, extra={"model": name})
     return model
-
-
-def _fingerprint(spec: Spec, override: str | None) -> str:
-    of_files = spec.fingerprint
-    if override is None:
-        return of_files
-    return hashlib.sha256(f"{of_files}\0{override}".encode()).hexdigest()[: len(of_files)]
 
 
 def _ids_around_text(library: LibraryEngine) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -16,7 +16,11 @@ _SPAN_BYTES = 2 * ID_BYTES
 @dataclass(frozen=True, eq=False)
 class Model:
     name: str
+    # A pin may be either. The second leaves out config.json and the processor configs.
     fingerprint: str
+    tokenizer_fingerprint: str
+    # From config.json, such as "gpt_oss"; empty without one.
+    model_type: str
     engine: Engine
     engine_reason: str
     # tokenizer.json without the vocabulary, the merges and the added tokens.
@@ -28,12 +32,16 @@ class Model:
     # What the post-processor puts around a text.
     prefix_ids: tuple[int, ...]
     suffix_ids: tuple[int, ...]
-    # The model's context length, if its config states one.
+    # The model's context length, if its configs state one.
     max_length: int | None
     # Jinja sources by name; the usual one is "default".
     chat_templates: dict[str, str]
     # Added tokens that the files declare to be control tokens, whatever they look like.
     declared_controls: frozenset[str] = frozenset()
+    # Other names that requests may use, such as those of LoRA adapters.
+    aliases: tuple[str, ...] = ()
+    # Why the ids may differ from an engine's.
+    warnings: tuple[str, ...] = ()
 
     def encode(
         self, texts: Sequence[bytes], options: EncodeOptions, threads: int = 1

@@ -12,18 +12,25 @@ DEMO = "demo"
 TOKENIZER = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
 ADDED_TOKENS = "added_tokens.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+MODEL_CONFIG = "config.json"
+PREPROCESSOR_CONFIG = "preprocessor_config.json"
+PROCESSOR_CONFIG = "processor_config.json"
+MODEL_CONFIGS = (MODEL_CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG)
 
 _DEMO_FOLDER = Path(__file__).parent.parent / "demo"
-_COMPANIONS = (
+_SIDE_FILES = (
     CONFIG,
     ADDED_TOKENS,
-    "special_tokens_map.json",
+    SPECIAL_TOKENS,
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    *MODEL_CONFIGS,
 )
+PATTERNS = (TOKENIZER, *_SIDE_FILES)
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
-_CONVERT = "convert it with transformers: AutoTokenizer.from_pretrained(SOURCE).save_pretrained(FOLDER)"
+CONVERT = "convert it with transformers: AutoTokenizer.from_pretrained(SOURCE).save_pretrained(FOLDER)"
 
 
 @dataclass(frozen=True)
@@ -44,14 +51,19 @@ class Source:
 
 
 def read_files(location: str) -> dict[str, bytes]:
-    """The tokenizer and its companions by relative name, as UTF-8 with LF line ends."""
-    tokenizer = _locate(location)
+    """The tokenizer and its side files by relative name, as UTF-8 with LF line ends."""
+    return read_source(location)[0]
+
+
+def read_source(location: str) -> tuple[dict[str, bytes], frozenset[str]]:
+    """What `read_files` gives, and the names of all the model's files, weights included."""
+    tokenizer, hub_listing = _locate(location)
     folder = tokenizer.parent
     files = {TOKENIZER: read_text_file(tokenizer)}
-    for pattern in _COMPANIONS:
+    for pattern in _SIDE_FILES:
         for path in sorted(folder.glob(pattern)):
             files[path.relative_to(folder).as_posix()] = read_text_file(path)
-    return files
+    return files, frozenset(hub_listing or (path.name for path in folder.glob("*")))
 
 
 def read_text_file(path: Path) -> bytes:
@@ -89,57 +101,33 @@ def _default_name(location: str) -> str:
     return path.parent.name if path.name == TOKENIZER else path.stem
 
 
-def _locate(location: str) -> Path:
+def _locate(location: str) -> tuple[Path, list[str]]:
+    """The tokenizer's path and, for a model on the Hub, the names of the repository's files."""
     path = _path_of(location)
     if location == DEMO and not (path / TOKENIZER).exists():
-        return _DEMO_FOLDER / TOKENIZER
+        return _DEMO_FOLDER / TOKENIZER, []
     if path.is_file():
         if path.suffix == ".model":
-            raise StartupError(f"{path} is a SentencePiece model, and tokend needs a {TOKENIZER}; {_CONVERT}")
-        return path
+            raise StartupError(f"{path} is a SentencePiece model, and tokend needs a {TOKENIZER}; {CONVERT}")
+        return path, []
     if path.is_dir():
-        return _tokenizer_in(path, f"the folder {path}")
+        return _tokenizer_in(path), []
     hub_id = _HUB_ID.fullmatch(location)
     if hub_id is None or location.endswith(".json"):
         raise StartupError(
             f"{location} does not exist; give a folder, a {TOKENIZER} or a Hub id such as org/model"
         )
-    return _tokenizer_in(_download(hub_id["repo"], hub_id["revision"]), f"the Hub model {location}")
+    # Imported here, since it is slow and a server that reads folders never needs it.
+    from tokend.text.hub import download
+
+    folder, listing = download(hub_id["repo"], hub_id["revision"])
+    return folder / TOKENIZER, listing
 
 
-def _tokenizer_in(folder: Path, description: str) -> Path:
+def _tokenizer_in(folder: Path) -> Path:
     if (folder / TOKENIZER).exists():
         return folder / TOKENIZER
     if any(folder.glob("*.model")):
         found = min(folder.glob("*.model")).name
-        raise StartupError(f"{description} has {found} but no {TOKENIZER}; {_CONVERT}")
-    raise StartupError(f"{description} has no {TOKENIZER}; name one that has, or {_CONVERT}")
-
-
-def _download(repo: str, revision: str | None) -> Path:
-    # Imported here, since it is slow and a server that reads folders never needs it.
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    disable_progress_bars()
-    try:
-        # First on its own: a snapshot hides why a file is missing.
-        hf_hub_download(repo, TOKENIZER, revision=revision)
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=[TOKENIZER, *_COMPANIONS]))
-    except errors.GatedRepoError:
-        problem = f"is gated; accept its licence at huggingface.co/{repo} and set HF_TOKEN"
-    except errors.RevisionNotFoundError:
-        problem = f"has no revision '{revision}'; name a branch, tag or commit after the '@'"
-    except errors.RepositoryNotFoundError:
-        problem = (
-            "is neither a local path nor on the Hub; check the spelling, or set HF_TOKEN if it is private"
-        )
-    except errors.RemoteEntryNotFoundError:
-        problem = f"has no {TOKENIZER} on the Hub; {_CONVERT}"
-    except Exception as error:  # The Hub client lets its HTTP library's errors through.
-        reason = str(error.__cause__ or error).strip().partition("\n")[0][:120]
-        problem = (
-            f"is not a local path and could not be fetched from the Hub ({reason}); "
-            "check the spelling, the network and HF_TOKEN, or serve a local folder"
-        )
-    raise StartupError(f"{repo} {problem}")
+        raise StartupError(f"the folder {folder} has {found} but no {TOKENIZER}; {CONVERT}")
+    raise StartupError(f"the folder {folder} has no {TOKENIZER}; name one that has, or {CONVERT}")

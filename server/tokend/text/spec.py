@@ -1,7 +1,6 @@
 """The parsed form of a model's files. It is large, and is dropped once the model has loaded."""
 
 import contextlib
-import hashlib
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tokend.errors import StartupError
-from tokend.text.sources import CONFIG, TOKENIZER
+from tokend.text.sources import CONFIG, MODEL_CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, TOKENIZER
 
 Json = dict[str, Any]
 
@@ -42,7 +41,11 @@ class Spec:
     vocab: msgspec.Raw
     merges: msgspec.Raw
     added_contents: frozenset[str]
+    # tokenizer_config.json, config.json, preprocessor_config.json and processor_config.json; {} if absent.
     config: Json
+    model_config: Json
+    preprocessor_config: Json
+    processor_config: Json
 
     @classmethod
     def parse(cls, files: dict[str, bytes]) -> "Spec":
@@ -58,15 +61,13 @@ class Spec:
             raise StartupError(
                 f"added_tokens in {TOKENIZER} is not a list of tokens; export it again"
             ) from None
-        return cls(files, pipeline, vocab, merges, added, _parse_config(files.get(CONFIG, b"{}")))
+        names = (CONFIG, MODEL_CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG)
+        configs = (_parse_config(files.get(name, b"{}"), name) for name in names)
+        return cls(files, pipeline, vocab, merges, added, *configs)
 
     @property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for name, content in sorted(self.files.items()):
-            digest.update(f"{name}\0{len(content)}\0".encode())
-            digest.update(content)
-        return digest.hexdigest()[:32]
+    def model_type(self) -> str:
+        return str(self.model_config.get("model_type") or "")
 
 
 def steps_of(pipeline: Json, section: str) -> list[Json]:
@@ -96,12 +97,12 @@ def parse_object(content: bytes | msgspec.Raw, name: str, values: Any = Any) -> 
         ) from None
 
 
-def _parse_config(content: bytes) -> Json:
+def _parse_config(content: bytes, name: str) -> Json:
     """Python writes, and `transformers` reads, values such as Infinity that are not strictly JSON."""
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(config := json.loads(content), dict):
             return config
-    return parse_object(content, CONFIG)
+    return parse_object(content, name)
 
 
 def _decode_values(raw: dict[str, msgspec.Raw]) -> Json:
