@@ -1,7 +1,7 @@
 """What calls give back, each read from the bytes of a reply."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from tokend_client import errors
@@ -78,6 +78,8 @@ class ModelInfo:
     fingerprint: str
     has_chat_template: bool
     max_length: int | None
+    aliases: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -141,9 +143,11 @@ def read_info(data: bytes) -> ServerInfo:
             list(model.all_special_ids),
             model.engine,
             model.engine_reason,
-            model.fingerprint,
+            model.full_fingerprint or model.fingerprint,
             model.has_chat_template,
             model.max_length or None,
+            list(model.aliases),
+            list(model.warnings),
         )
         for model in reply.models
     ]

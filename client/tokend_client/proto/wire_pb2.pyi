@@ -336,7 +336,7 @@ class GetInfoResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[ModelInfo, _Mapping]]] = ..., limits: _Optional[_Mapping[str, int]] = ..., version: _Optional[str] = ..., workers: _Optional[int] = ..., worker: _Optional[int] = ..., server_id: _Optional[str] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "vocab_size", "special_ids", "engine", "engine_reason", "fingerprint", "has_chat_template", "max_length", "all_special_ids")
+    __slots__ = ("name", "vocab_size", "special_ids", "engine", "engine_reason", "fingerprint", "has_chat_template", "max_length", "all_special_ids", "full_fingerprint", "aliases", "warnings")
     class SpecialIdsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -353,6 +353,9 @@ class ModelInfo(_message.Message):
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
     ALL_SPECIAL_IDS_FIELD_NUMBER: _ClassVar[int]
+    FULL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     name: str
     vocab_size: int
     special_ids: _containers.ScalarMap[str, int]
@@ -362,4 +365,7 @@ class ModelInfo(_message.Message):
     has_chat_template: bool
     max_length: int
     all_special_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., special_ids: _Optional[_Mapping[str, int]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., fingerprint: _Optional[str] = ..., has_chat_template: bool = ..., max_length: _Optional[int] = ..., all_special_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    full_fingerprint: str
+    aliases: _containers.RepeatedScalarFieldContainer[str]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., special_ids: _Optional[_Mapping[str, int]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., fingerprint: _Optional[str] = ..., has_chat_template: bool = ..., max_length: _Optional[int] = ..., all_special_ids: _Optional[_Iterable[int]] = ..., full_fingerprint: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...

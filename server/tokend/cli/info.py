@@ -16,7 +16,7 @@ def info(as_json: bool, **flags: Any) -> None:
     """Print a running server's models and limits."""
     with connect(flags) as client:
         server = client.info()
-    models = [model for model in server.models if flags["model"] in (None, model.name)]
+    models = [model for model in server.models if flags["model"] in (None, model.name, *model.aliases)]
     if not models:
         names = ", ".join(model.name for model in server.models)
         raise click.ClickException(f"the model {flags['model']!r} is not served here; choose from: {names}")
@@ -30,9 +30,13 @@ def info(as_json: bool, **flags: Any) -> None:
             "engine": f"{model.engine} ({model.engine_reason})",
             "fingerprint": model.fingerprint,
             "chat template": "yes" if model.has_chat_template else "no",
+            "context length": model.max_length or "not stated",
+            **({"aliases": ", ".join(model.aliases)} if model.aliases else {}),
             **model.special_ids,
         }
         _print_section(model.name, rows)
+        for warning in model.warnings:
+            click.secho(f"  {'warning':<20} {warning}", fg="yellow")
     _print_section("limits", server.limits)
 
 
