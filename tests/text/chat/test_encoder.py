@@ -7,7 +7,8 @@ import pytest
 from tests.text.chat.conversations import BARE, assistant, encode, ids_of, parts, uncached, user
 from tests.tokenizer_files import edited_copy, model
 from tokend.errors import InvalidInput, OverLimit, StartupError
-from tokend.text.chat import ChatEncoder, HistoryCache, budget
+from tokend.text.chat import ChatEncoder, HistoryCache
+from tokend.text.chat.jinja import limits
 from tokend.text.loading import load_model
 from tokend.text.tasks import Chat, EncodeOptions
 
@@ -268,7 +269,7 @@ def test_template_arguments_cannot_fill_memory(body):
     ],
 )
 def test_template_arguments_cannot_take_forever(template, monkeypatch):
-    monkeypatch.setattr(budget, "MAX_CPU_SECONDS", 0.05)
+    monkeypatch.setattr(limits, "MAX_CPU_SECONDS", 0.05)
     with pytest.raises(InvalidInput, match="ran for over"):
         render(template, template_args={"n": 100})
 

@@ -18,7 +18,7 @@ from tests.text.chat.conversations import (
 from tests.tokenizer_files import DEMO, edited_copy, folder, model, reference
 from tokend.errors import InvalidInput
 from tokend.text.chat import ChatEncoder, HistoryCache
-from tokend.text.chat.controls import control_tokens
+from tokend.text.chat.escaping.controls import control_tokens
 from tokend.text.loading import load_model
 from tokend.text.tasks import EncodeOptions
 

@@ -19,6 +19,7 @@ from tests.text.chat.conversations import (
 )
 from tests.tokenizer_files import DEMO, edited_copy, folder, model, reference
 from tokend.text.chat import ChatEncoder, HistoryCache
+from tokend.text.chat.history import MAX_SEGMENTS
 from tokend.text.loading import load_model
 from tokend.text.tasks import Chat
 
@@ -115,7 +116,7 @@ def test_a_boundary_that_depends_on_its_neighbours_is_not_used(tokens, tmp_path)
         assert (encoded.ids, encoded.cache_hit_bytes) == (loaded.encode([encoded.text], BARE)[0].ids, 0)
 
 
-def test_a_cached_stretch_is_not_used_where_a_longer_token_goes_on(tmp_path):
+def test_a_cached_segment_is_not_used_where_a_longer_token_goes_on(tmp_path):
     loaded = model_with(tmp_path, "replace", {"<t>": {}, "<t>ab": {}})
     encoder = ChatEncoder(loaded, HistoryCache(1 << 20))
     for second in ("a", "ab", "a\n", "a\n\n", "a"):
@@ -193,6 +194,15 @@ def test_text_made_of_boundaries_is_exact_and_bounded():
     messages = [user("".join(f"<start_of_turn>{index}" for index in range(30_000)))]
     assert encode(ChatEncoder(model("demo"), cache), messages).ids == encode(uncached("demo"), messages).ids
     assert cache.size_bytes < 12_000_000
+
+
+def test_a_resent_prompt_of_one_repeated_boundary_is_bounded():
+    cache, prompt = HistoryCache(1 << 20), b"<t>" * 200_000
+    for missing in (2, 0):
+        lookup = cache.look_up("model", prompt, b"<t>")
+        assert b"".join(segment.text for segment in lookup.segments) == prompt
+        assert (len(lookup.segments), len(lookup.missing)) == (MAX_SEGMENTS, missing)
+        cache.store(lookup)
 
 
 def test_threads_can_share_a_cache_that_keeps_evicting():

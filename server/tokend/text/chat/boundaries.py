@@ -1,8 +1,8 @@
-"""Where a prompt can be cut so that its stretches, encoded alone, give the ids of the whole.
+"""Where a prompt can be cut so that its segments, encoded alone, give the ids of the whole.
 
 A tokenizer first cuts its input at added tokens, and nothing that follows looks across a cut. So a
 prompt can be cut just before an added token, provided that every occurrence of that token's text is
-matched whatever surrounds it. Each later stretch then begins with the token, which also keeps right
+matched whatever surrounds it. Each later segment then begins with the token, which also keeps right
 the pipelines that treat the start of the input specially.
 """
 

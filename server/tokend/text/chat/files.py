@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from tokend.errors import StartupError
-from tokend.text.chat.sandbox import BrokenTemplate, compile_template, parse_template
+from tokend.text.chat.jinja.sandbox import BrokenTemplate, compile_template, parse_template
 from tokend.text.sources import CONFIG, TOKENIZER
 from tokend.text.spec import Spec, parse_object
 

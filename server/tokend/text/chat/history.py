@@ -1,128 +1,96 @@
-"""The history cache: ids of the stretches that recent prompts were made of.
+"""The history cache: the ids of the segments, usually turns, that recent prompts were made of.
 
-A stretch is found by its whole text, never by a hash alone, so a hit is always exact. Each remembers
-the stretch that last followed it. A resent conversation is therefore walked with one comparison a
-turn, and only what is new gets searched for its end and hashed.
+A segment is found by its whole text, never by a hash alone, so a hit is always exact. Segments are
+not linked to their successors: that would skip some hashing, but would let one caller's timing show
+what followed a turn in another's chat.
 """
 
 import threading
 from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import repeat
 
-# What Python spends on a stretch besides its text and ids: its objects and two table slots.
+# What Python spends on a segment besides its text and ids: its objects and its slot in the LRU.
 _OVERHEAD_BYTES = 512
-# Past this many, the rest of a prompt is one stretch: text made of nothing but boundaries stays cheap.
-_MAX_STRETCHES = 20_000
+# Past this many, the rest of a prompt is one segment: text made of nothing but boundaries stays cheap.
+MAX_SEGMENTS = 20_000
 
-# One model's stretches, by text. Only a HistoryCache touches what is inside.
-Shelf = dict[bytes, "Stretch"]
+# The tokenizer that the ids belong to, the boundary token (none, at a prompt's start), and the text after it.
+Key = tuple[Hashable, bytes, bytes]
 
 
-@dataclass(slots=True, eq=False)
-class Stretch:
-    text: bytes
+@dataclass(slots=True)
+class Segment:
+    key: Key
     ids: bytes = b""
-    # None before it is stored and after it is evicted.
-    shelf: Shelf | None = None
-    successor: "Stretch | None" = None
+
+    @property
+    def text(self) -> bytes:
+        return self.key[1] + self.key[2]
+
+    @property
+    def text_bytes(self) -> int:
+        return len(self.key[1]) + len(self.key[2])
+
+    @property
+    def size_bytes(self) -> int:
+        return self.text_bytes + len(self.ids) + _OVERHEAD_BYTES
 
 
 @dataclass(slots=True)
 class Lookup:
-    """A prompt as stretches. `ids` has one item for each, which is empty at the `missing` indices."""
+    """A prompt as segments, and those of them whose ids the caller must fill in."""
 
-    stretches: list[Stretch]
-    ids: list[bytes]
-    missing: list[int]
+    segments: list[Segment]
+    missing: list[Segment]
+
+    @classmethod
+    def uncached(cls, prompt: bytes) -> "Lookup":
+        whole = [Segment((None, b"", prompt))]
+        return cls(whole, whole)
 
 
 class HistoryCache:
-    """Thread-safe. Holds at most `max_bytes` for all models together, dropping the least recently used."""
+    """A thread-safe LRU. Holds at most `max_bytes` for all models together."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self._size = 0
-        self._by_age: OrderedDict[Stretch, None] = OrderedDict()
+        self._segments: OrderedDict[Key, Segment] = OrderedDict()
         self._lock = threading.Lock()
 
     @property
     def size_bytes(self) -> int:
         return self._size
 
-    def look_up(self, shelf: Shelf, prompt: bytes, boundary: bytes) -> Lookup:
-        """Cuts `prompt` before occurrences of `boundary`, and finds the stretches that are known."""
-        stretches: list[Stretch] = []
-        missing = []
-        start, length = 0, len(prompt)
+    def look_up(self, tokenizer: Hashable, prompt: bytes, boundary: bytes) -> Lookup:
+        """Cuts `prompt` before occurrences of `boundary`, and finds the segments that are known."""
+        first, *rest = prompt.split(boundary, MAX_SEGMENTS)
+        keys: list[Key] = [(tokenizer, b"", first)] if first else []
+        keys += zip(repeat(tokenizer), repeat(boundary), rest)
+        # Hashing and comparing need no lock: `get` is atomic, and a stored segment never changes.
+        found = list(map(self._segments.get, keys))
         with self._lock:
-            while start < length:
-                end = prompt.find(boundary, start + 1) if len(stretches) < _MAX_STRETCHES else -1
-                text = prompt[start : end if end >= 0 else length]
-                start += len(text)
-                if (known := shelf.get(text)) is None:
-                    missing.append(len(stretches))
-                    stretches.append(Stretch(text))
+            for segment in filter(None, found):
+                try:  # noqa: SIM105 (`suppress` would double the time under the lock)
+                    self._segments.move_to_end(segment.key)
+                except KeyError:
+                    pass
+        # A segment that the prompt repeats is encoded once.
+        missing = {key: Segment(key) for key, hit in zip(keys, found, strict=True) if hit is None}
+        return Lookup(
+            [hit or missing[key] for key, hit in zip(keys, found, strict=True)], [*missing.values()]
+        )
+
+    def store(self, lookup: Lookup) -> None:
+        """Keeps the missing segments of `lookup`, once the caller has filled in their ids."""
+        for segment in lookup.missing:
+            size = segment.size_bytes
+            with self._lock:
+                if size > self.max_bytes or segment.key in self._segments:
                     continue
-                if stretches:
-                    _link(stretches[-1], known)
-                run, start = _follow(known, prompt, start, boundary)
-                stretches += run
-                for stretch in run:
-                    self._by_age.move_to_end(stretch)
-            return Lookup(stretches, [stretch.ids for stretch in stretches], missing)
-
-    def store(self, shelf: Shelf, lookup: Lookup) -> None:
-        """Keeps the missing stretches of `lookup`, once the caller has filled in their ids."""
-        stretches = lookup.stretches
-        with self._lock:
-            for index in lookup.missing:
-                stretch = stretches[index] = shelf.get(stretches[index].text) or stretches[index]
-                if stretch.shelf is None:
-                    stretch.ids = lookup.ids[index]
-                    self._add(shelf, stretch)
-                if index > 0:
-                    _link(stretches[index - 1], stretch)
-                if index + 1 < len(stretches):
-                    _link(stretch, stretches[index + 1])
-
-    def _add(self, shelf: Shelf, stretch: Stretch) -> None:
-        size = _size_of(stretch)
-        if size > self.max_bytes:
-            return
-        while self._size + size > self.max_bytes:
-            self._evict()
-        shelf[stretch.text], stretch.shelf = stretch, shelf
-        self._by_age[stretch] = None
-        self._size += size
-
-    def _evict(self) -> None:
-        stretch, _ = self._by_age.popitem(last=False)
-        self._size -= _size_of(stretch)
-        if stretch.shelf is not None:
-            del stretch.shelf[stretch.text]
-        # Its predecessor may still point here, and must not keep anything alive.
-        stretch.text = stretch.ids = b""
-        stretch.shelf = stretch.successor = None
-
-
-def _follow(first: Stretch, prompt: bytes, start: int, boundary: bytes) -> tuple[list[Stretch], int]:
-    """`first`, which ends at `start`, and its successors for as long as `prompt` has them; and their end."""
-    run = [first]
-    guess = first.successor
-    # Every successor begins with a boundary, so each that matches proves the end of the one before.
-    while guess is not None and (text := guess.text) and prompt.startswith(text, start):
-        run.append(guess)
-        start += len(text)
-        guess = guess.successor
-    if start < len(prompt) and not prompt.startswith(boundary, start):
-        start -= len(run.pop().text)
-    return run, start
-
-
-def _link(stretch: Stretch, successor: Stretch) -> None:
-    if stretch.shelf is not None and successor.shelf is not None:
-        stretch.successor = successor
-
-
-def _size_of(stretch: Stretch) -> int:
-    return len(stretch.text) + len(stretch.ids) + _OVERHEAD_BYTES
+                while self._size + size > self.max_bytes:
+                    self._size -= self._segments.popitem(last=False)[1].size_bytes
+                self._segments[segment.key] = segment
+                self._size += size

@@ -1,16 +1,16 @@
 """One chat template: a conversation in, the prompt out, as `transformers` renders it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
 from jinja2 import Template, nodes
 
 from tokend.errors import InvalidInput
-from tokend.text.chat.budget import Budget, current_budget
 from tokend.text.chat.content_format import detect_formats
+from tokend.text.chat.jinja.limits import RenderLimits, current_limits
+from tokend.text.chat.jinja.sandbox import SANDBOX, TemplateRefusal, compile_template, parse_template
 from tokend.text.chat.messages import check_tools, prepare_messages
-from tokend.text.chat.sandbox import SANDBOX, TemplateRefusal, compile_template, parse_template
 from tokend.text.json_input import JsonLimits
 from tokend.text.spec import Json
 from tokend.text.tasks import Chat
@@ -19,9 +19,14 @@ _RESERVED = frozenset(
     {"messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message", "strftime_now"}
 ).union(SANDBOX.globals)
 # Put after the final message to find its end in the output. Its space shows whether the template trims.
-_END_MARK = "TOKEND_END_OF_FINAL_MESSAGE "
+_END_SENTINEL = "TOKEND_END_OF_FINAL_MESSAGE "
 _LONGEST_REASON = 1000
 _SAMPLE_BYTES = 1 << 20
+
+
+def choose_template(names: Container[str], has_tools: bool) -> str:
+    """The name of the template that a chat gets, as in `transformers`. It may not be among `names`."""
+    return "tool_use" if has_tools and "tool_use" in names else "default"
 
 
 class ChatTemplate:
@@ -45,7 +50,7 @@ class ChatTemplate:
                     "continue_final_message and add_generation_prompt cannot both be on; "
                     "turn add_generation_prompt off to continue the final message"
                 )
-            messages[-1] = _with_end_mark(messages[-1])
+            messages[-1] = _with_end_sentinel(messages[-1])
         return _variables(chat, messages)
 
     def render(self, chat: Chat, variables: Json, max_bytes: int) -> bytes:
@@ -67,11 +72,11 @@ class ChatTemplate:
 
 
 def render(template: Template, chat: Chat, variables: Json, max_bytes: int) -> bytes:
-    budget = Budget(max_bytes)
-    restore = current_budget.set(budget)
+    limits = RenderLimits(max_bytes)
+    restore = current_limits.set(limits)
     try:
         context = template.new_context({**SANDBOX.globals, **variables}, shared=True)
-        text = budget.collect(template.root_render_func(context))
+        text = limits.collect(template.root_render_func(context))
     except InvalidInput:
         raise
     except TemplateRefusal as refusal:
@@ -84,8 +89,8 @@ def render(template: Template, chat: Chat, variables: Json, max_bytes: int) -> b
             "check that the messages, tools and template arguments have the shape that it expects"
         ) from None
     finally:
-        current_budget.reset(restore)
-    return _cut_at_end_mark(text) if chat.continue_final_message else text
+        current_limits.reset(restore)
+    return _cut_at_end_sentinel(text) if chat.continue_final_message else text
 
 
 def _variables(chat: Chat, messages: list[Json]) -> Json:
@@ -114,20 +119,20 @@ def _checked_arguments(arguments: Any) -> Json:
     return arguments
 
 
-def _with_end_mark(message: Json) -> Json:
+def _with_end_sentinel(message: Json) -> Json:
     content = message.get("content")
     if isinstance(content, str):
-        return message | {"content": content + _END_MARK}
+        return message | {"content": content + _END_SENTINEL}
     parts = list(content or ())
     for index in reversed(range(len(parts))):
         if "text" in parts[index]:
-            parts[index] = parts[index] | {"text": f"{parts[index]['text']}{_END_MARK}"}
+            parts[index] = parts[index] | {"text": f"{parts[index]['text']}{_END_SENTINEL}"}
             return message | {"content": parts}
     raise InvalidInput("continue_final_message is on, but the final message has no text to continue")
 
 
-def _cut_at_end_mark(text: bytes) -> bytes:
-    before, mark, after = text.rpartition(_END_MARK.rstrip().encode())
+def _cut_at_end_sentinel(text: bytes) -> bytes:
+    before, mark, after = text.rpartition(_END_SENTINEL.rstrip().encode())
     if not mark:
         raise InvalidInput(
             "continue_final_message is on, but the chat template leaves out the end of the final message"

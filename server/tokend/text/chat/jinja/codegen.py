@@ -1,4 +1,4 @@
-"""Jinja's code generator, with budget checks added and the commonest look-ups written inline.
+"""Jinja's code generator, with limit checks added and the commonest look-ups written inline.
 
 A sandboxed look-up is a chain of Python calls and often an exception, several times a message. The
 inline forms apply only to an exact type for which the sandbox's answer is known; all else goes to it.
@@ -25,7 +25,7 @@ class BoundedCodeGenerator(CodeGenerator):
 
     def write_commons(self) -> None:
         super().write_commons()
-        self.writeline("budget, clock = environment.budget(), environment.clock")
+        self.writeline("limits, clock = environment.limits(), environment.clock")
         # Loops resolve their free names again at each turn, though nothing can have set them.
         self.writeline("resolve = environment.memoize(resolve)")
 
@@ -39,12 +39,12 @@ class BoundedCodeGenerator(CodeGenerator):
 
     def blockvisit(self, nodes: Iterable[nodes.Node], frame: Frame) -> None:
         if id(nodes) in self._repeated_bodies:
-            self.writeline("if clock() > budget.deadline: budget.check_time()")
+            self.writeline("if clock() > limits.deadline: limits.check_time()")
         super().blockvisit(nodes, frame)
 
     def _output_child_pre(self, node: nodes.Expr, frame: Frame, finalize: Any) -> None:
         if frame.buffer is not None:
-            self.write("budget.buffered(")
+            self.write("limits.buffered(")
         super()._output_child_pre(node, frame, finalize)
 
     def _output_child_post(self, node: nodes.Expr, frame: Frame, finalize: Any) -> None:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokend.errors import InvalidInput
-from tokend.text.chat.controls import control_tokens, longest_of
-from tokend.text.chat.provenance import TaggedTemplate
+from tokend.text.chat.escaping.controls import control_tokens, longest_of
+from tokend.text.chat.escaping.provenance import TaggedTemplate
 from tokend.text.chat.samples import SAMPLE_CHATS
 from tokend.text.chat.template import ChatTemplate
 from tokend.text.model import Model
@@ -50,11 +50,11 @@ class Escaper:
         if unknown in controls and unknown not in template.own_text:
             self._is_control[controls[unknown]] = False
         # A piece is encoded after this text, so that no pipeline takes it for a start and adds a space.
-        self._lead_in = b"\0" if any(token.content == "\n" for token in model.added_tokens) else b"\n"
-        self._lead_in_ids = self._ids_of(self._lead_in)
-        if not self._lead_in_ids:
-            self._lead_in = b""
-        halves = self._ids_of(b"a") + self._ids_of(self._lead_in + b">")[len(self._lead_in_ids) :]
+        self._context = b"\0" if any(token.content == "\n" for token in model.added_tokens) else b"\n"
+        self._context_ids = self._ids_of(self._context)
+        if not self._context_ids:
+            self._context = b""
+        halves = self._ids_of(b"a") + self._ids_of(self._context + b">")[len(self._context_ids) :]
         cut, whole = model.decode([halves, self._ids_of(b"a>")], skip_special_tokens=False)
         self._cuts_keep_text = cut == whole
         self._is_traceable = all(self._leaves_whole(template, chat) for chat in SAMPLE_CHATS)
@@ -70,12 +70,12 @@ class Escaper:
     def join(self, escaped: Escaped, piece_ids: list[bytes]) -> bytes:
         """The ids of the prompt, from those of its pieces."""
         first, *rest = piece_ids
-        if not all(self._cuts_keep_text and ids.startswith(self._lead_in_ids) for ids in rest):
+        if not all(self._cuts_keep_text and ids.startswith(self._context_ids) for ids in rest):
             raise InvalidInput(
                 "content cannot be escaped, because this tokenizer cannot encode one of its markers in "
                 "two parts; remove the control tokens from the content"
             )
-        joined = b"".join([first, *(ids[len(self._lead_in_ids) :] for ids in rest)])
+        joined = b"".join([first, *(ids[len(self._context_ids) :] for ids in rest)])
         ids = np.frombuffer(joined, "<u4")
         allowed = iter(escaped.allowed)
         for token_id in ids[self._is_control.take(ids)].tolist():
@@ -94,7 +94,7 @@ class Escaper:
         spans = self._tagged.own_tokens(chat, variables, prompt)
         cuts = sorted({cut for markers in self._markers for cut in self._find_cuts(markers, prompt, spans)})
         pieces = [prompt[start:end] for start, end in zip([0, *cuts], [*cuts, len(prompt)], strict=True)]
-        pieces[1:] = [self._lead_in + piece for piece in pieces[1:]]
+        pieces[1:] = [self._context + piece for piece in pieces[1:]]
         return Escaped(pieces, [self._ids[prompt[start:end]] for start, end in spans])
 
     def _find_cuts(

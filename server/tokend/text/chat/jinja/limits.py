@@ -14,7 +14,7 @@ _MAX_INTEGER_BITS = 1 << 16
 _POINTER_BYTES = 8
 
 
-class Budget:
+class RenderLimits:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._buffered = 0
@@ -55,11 +55,11 @@ class Budget:
         return OverLimit("the size of the rendered chat", self._max_bytes, "--max-render-bytes")
 
 
-current_budget: ContextVar[Budget] = ContextVar("current_budget")
+current_limits: ContextVar[RenderLimits] = ContextVar("current_limits")
 
 
 def check_size(size: int) -> None:
-    current_budget.get().check_size(size)
+    current_limits.get().check_size(size)
 
 
 def multiply(left: Any, right: Any) -> Any:

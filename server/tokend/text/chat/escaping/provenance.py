@@ -13,8 +13,8 @@ from typing import Any
 from jinja2 import nodes
 
 from tokend.errors import InvalidInput
-from tokend.text.chat.controls import longest_of
-from tokend.text.chat.sandbox import SANDBOX, compile_template, parse_template
+from tokend.text.chat.escaping.controls import longest_of
+from tokend.text.chat.jinja.sandbox import SANDBOX, compile_template, parse_template
 from tokend.text.chat.template import ChatTemplate, render
 from tokend.text.spec import Json
 from tokend.text.tasks import Chat

@@ -1,4 +1,4 @@
-"""The Jinja environment: the dialect that `transformers` gives templates, sandboxed and on a budget."""
+"""The Jinja environment: the dialect that `transformers` gives templates, sandboxed and bounded."""
 
 import functools
 import json
@@ -16,17 +16,17 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from tokend.text.chat.budget import (
+from tokend.text.chat.jinja.codegen import BoundedCodeGenerator
+from tokend.text.chat.jinja.limits import (
     FILTER_GROWTH,
     METHOD_GROWTH,
     check_size,
-    current_budget,
+    current_limits,
     multiply,
     power,
     width_of,
 )
-from tokend.text.chat.codegen import BoundedCodeGenerator
-from tokend.text.chat.loops import NUMBERED_FILTER, LoopRewriter, numbered
+from tokend.text.chat.jinja.loops import NUMBERED_FILTER, LoopRewriter, numbered
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN_METHODS: dict[type, frozenset[str]] = {
@@ -102,7 +102,7 @@ def _tojson(
     if indent is None and len(encoder.item_separator + encoder.key_separator) <= 4:
         return encoder.encode(value)
     check_size(width_of(indent))
-    return current_budget.get().collect(encoder.iterencode(value)).decode()
+    return current_limits.get().collect(encoder.iterencode(value)).decode()
 
 
 @pass_eval_context
@@ -138,7 +138,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = BoundedCodeGenerator
     intercepted_binops = frozenset({"*", "**"})
     # For the generated code.
-    budget = staticmethod(current_budget.get)
+    limits = staticmethod(current_limits.get)
     clock = staticmethod(time.monotonic)
     memoize = staticmethod(lambda compute: _Memo(compute).__getitem__)
 

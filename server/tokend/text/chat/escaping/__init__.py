@@ -1,0 +1,1 @@
+"""Keeps control tokens in a caller's text from getting their ids. Start at escaper.py."""
