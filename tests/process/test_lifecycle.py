@@ -163,25 +163,6 @@ def test_dead_workers_come_back_with_back_off_and_metrics_hold():
         assert server.metric("tokend_tokens_total", direction="encode") == 8
 
 
-def test_bloated_workers_are_replaced_in_turn_and_no_call_fails():
-    # Any worker has more than this of its own.
-    tiny = ["--max-overhead-bytes", 1, "--max-inflight-bytes", "64KiB", "--chat-cache-bytes", 0]
-    expected, live = reference("demo").encode("Hello").ids, set()
-
-    def call_and_count_replacements():
-        assert client.encode("Hello").ids == expected
-        live.add(server.metric("tokend_live_workers"))
-        return server.metric("tokend_worker_restarts_total") >= 2
-
-    with Server(*tiny, "--worker-timeout", 3, workers=2) as server, server.client() as client:
-        first = server.worker_pids()
-        wait_until(call_and_count_replacements, 60)
-        assert not any(map(is_running, first))
-        assert [line["worker"] for line in server.logged("replacing a worker")][:2] in ([0, 1], [1, 0])
-        assert 0 not in live
-        assert not server.logged("a worker died")
-
-
 def test_sigterm_finishes_accepted_work():
     text = "the river and the water " * 100_000
     with (

@@ -90,10 +90,10 @@ def serve(sources: tuple[str, ...], **flags: Any) -> None:
 
     with Listeners(worker_table.workers, flags["socket_mode"]) as listeners:
         addresses: dict[str, Any] = {"grpc": [listeners.claim_grpc(address) for address in flags["listen"]]}
-        http, addresses["http"] = listeners.claim_http(flags["http"])
-        exposed, monitor = list(listeners.public), None
+        addresses["http"] = listeners.claim_http(flags["http"])
+        exposed = list(listeners.public)
         if flags["monitor"]:
-            monitor, addresses["monitor"] = listeners.claim_http(flags["monitor"])
+            addresses["monitor"] = listeners.claim_http(flags["monitor"], monitor_only=True)
 
         models = _load_models(sources or (DEMO,), flags["engine"], flags["chat_template"])
         methods = (*grpc_server.METHODS, *http_app.METHODS)
@@ -107,8 +107,6 @@ def serve(sources: tuple[str, ...], **flags: Any) -> None:
         plan = WorkerPlan(
             catalog,
             listeners,
-            http,
-            monitor,
             access,
             take(Lifecycle, flags),
             flags["escape_content"],

@@ -7,25 +7,43 @@ that the supervisor moves from one warm worker to the next. HTTP sockets are sim
 
 import contextlib
 import errno
-import fcntl
 import os
 import socket
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
 from tokend.errors import StartupError
 from tokend.process.address import TcpAddress, parse_address
+from tokend.process.socket_files import SocketFiles
 
 _BACKLOG = 2048
+
+
+@dataclass
+class HttpListener:
+    socket: socket.socket
+    monitor_only: bool
+    files: SocketFiles | None
+
+
+@dataclass
+class Repair:
+    # The cause, by address.
+    unreachable: dict[str, str]
+    # Only a new process can listen on a new socket.
+    workers_to_replace: set[int]
 
 
 class Listeners(contextlib.ExitStack):
     def __init__(self, workers: int, socket_mode: int) -> None:
         super().__init__()
         self._workers, self._socket_mode = workers, socket_mode
-        self._grpc: list[TcpAddress | Path] = []
+        self._grpc_ports: list[TcpAddress] = []
+        self._grpc_files: list[SocketFiles] = []
         self._turns = count()
+        self.http: list[HttpListener] = []
         self.public: list[str] = []
 
     def claim_grpc(self, text: str) -> str:
@@ -33,55 +51,84 @@ class Listeners(contextlib.ExitStack):
         address = parse_address(text)
         with _explained(text):
             if isinstance(address, Path):
-                self._claim_path(address, [_worker_path(address, worker) for worker in range(self._workers)])
+                self._grpc_files.append(self._claim_path(address, self._workers))
             else:
-                address = self._hold_port(address)
-        self._grpc.append(address)
+                self._grpc_ports.append(address := self._hold_port(address))
         return self._announce(address)
 
-    def claim_http(self, text: str) -> tuple[socket.socket, str]:
-        address = parse_address(text)
+    def claim_http(self, text: str, *, monitor_only: bool = False) -> str:
+        address, files = parse_address(text), None
         with _explained(text):
             if isinstance(address, Path):
-                self._claim_path(address, [])
-                listener = self.enter_context(socket.socket(socket.AF_UNIX))
-                with self.creating_sockets():
-                    listener.bind(str(address))
+                files = self._claim_path(address, 0)
+                listener = self._bind_path(address)
             else:
                 listener = self.enter_context(_bind(address, socket.SO_REUSEADDR))
                 address = TcpAddress(*listener.getsockname()[:2])
             # Now, since only a listening socket keeps others off the port. Early callers wait for a worker.
             listener.listen(_BACKLOG)
-        return listener, self._announce(address)
-
-    def grpc_addresses(self, worker: int) -> list[str]:
-        return [
-            f"unix:{_worker_path(address, worker)}" if isinstance(address, Path) else str(address)
-            for address in self._grpc
-        ]
+        self.http.append(HttpListener(listener, monitor_only, files))
+        return self._announce(address)
 
     @contextlib.contextmanager
-    def creating_sockets(self) -> Iterator[None]:
-        """Socket files are born with their mode: a chmod afterwards would leave a gap."""
+    def binding_grpc(self, worker: int) -> Iterator[list[str]]:
+        """For a worker: the addresses to listen on within the block.
+
+        A unix socket is bound under a temporary name and then renamed to PATH.n. So it takes over from
+        the process that it replaces with no gap, and survives when grpcio there unlinks what it bound.
+        """
+        staged = {
+            Path(f"{files.path}~{os.getpid():x}"): files.of_worker(worker)
+            for files in self._grpc_files
+            if files.is_ours()
+        }
+        with self._creating_sockets():
+            yield [*map(str, self._grpc_ports), *(f"unix:{path}" for path in staged)]
+        for path, final in staged.items():
+            path.replace(final)
+
+    def rotate(self, warm_workers: Sequence[int]) -> None:
+        """Points each PATH at the next warm worker, so that plain gRPC clients spread out too."""
+        if warm_workers:
+            worker = warm_workers[next(self._turns) % len(warm_workers)]
+            for files in filter(SocketFiles.is_ours, self._grpc_files):
+                with contextlib.suppress(OSError):  # A file is gone, which `repair` reports.
+                    files.point_at(worker)
+
+    def repair(self, warm_workers: Sequence[int]) -> Repair:
+        """For the supervisor: finds socket files that were deleted, and puts back what it can."""
+        repair = Repair({}, set())
+        for files, http in (
+            *((files, None) for files in self._grpc_files),
+            *((http.files, http) for http in self.http if http.files),
+        ):
+            try:
+                files.keep_claim()
+                if http is None:
+                    missing = {worker for worker in warm_workers if not files.of_worker(worker).is_socket()}
+                elif files.path.is_socket():
+                    missing = set()
+                else:
+                    missing = set(range(self._workers))
+                    deleted, http.socket = http.socket, self._bind_path(files.path)
+                    http.socket.listen(_BACKLOG)
+                    deleted.close()
+            except OSError as error:
+                repair.unreachable[f"unix:{files.path}"] = error.strerror or str(error)
+                continue
+            if missing:
+                repair.unreachable[f"unix:{files.path}"] = "a socket file was deleted"
+                repair.workers_to_replace |= missing
+        return repair
+
+    @contextlib.contextmanager
+    def _creating_sockets(self) -> Iterator[None]:
+        """Socket files are created with their mode: a chmod afterwards would leave a gap."""
         previous = os.umask(0o777 & ~self._socket_mode)
         try:
             yield
         finally:
             os.umask(previous)
-
-    def rotate(self, warm_workers: Sequence[int]) -> None:
-        """Points each PATH at the next warm worker, so that plain gRPC clients spread out too."""
-        if not warm_workers:
-            return
-        worker = warm_workers[next(self._turns) % len(warm_workers)]
-        for path in self._grpc:
-            if isinstance(path, Path):
-                target, staging = _worker_path(path, worker), Path(f"{path}.new")
-                with contextlib.suppress(FileNotFoundError):  # The worker has only just died.
-                    if not (path.exists() and path.samefile(target)):
-                        staging.unlink(missing_ok=True)
-                        _link(staging, target)
-                        staging.replace(path)
 
     def _announce(self, address: TcpAddress | Path) -> str:
         if isinstance(address, Path):
@@ -97,33 +144,19 @@ class Listeners(contextlib.ExitStack):
         # The holder never listens. It fails other servers' probes while no worker does.
         try:
             self.enter_context(_bind(address, socket.SO_REUSEPORT))
-        except OSError:  # Another program's closed connections still linger on the port.
+        except OSError:  # Another program's closed connections are still in TIME_WAIT.
             self.enter_context(_bind(address, socket.SO_REUSEPORT, socket.SO_REUSEADDR))
         return address
 
-    def _claim_path(self, path: Path, worker_paths: list[Path]) -> None:
-        lock_path = Path(f"{path}.lock")
-        lock = self.enter_context(lock_path.open("a"))
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OSError(errno.EADDRINUSE, "locked") from None
-        self.callback(lock_path.unlink, missing_ok=True)
-        for socket_path in (path, *worker_paths):
-            _remove_if_stale(socket_path)
-            self.callback(socket_path.unlink, missing_ok=True)
+    def _claim_path(self, path: Path, workers: int) -> SocketFiles:
+        return self.enter_context(contextlib.closing(SocketFiles(path, workers)))
 
-
-def _worker_path(path: Path, worker: int) -> Path:
-    return Path(f"{path}.{worker}")
-
-
-def _link(path: Path, target: Path) -> None:
-    try:
-        path.hardlink_to(target)
-    except OSError:  # Some file systems have no hard links.
-        target.stat()
-        path.symlink_to(target.name)
+    def _bind_path(self, path: Path) -> socket.socket:
+        with contextlib.ExitStack() as on_failure, self._creating_sockets():
+            listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(str(path))
+            self.push(on_failure.pop_all())
+        return listener
 
 
 def _bind(address: TcpAddress, *options: int) -> socket.socket:
@@ -138,18 +171,6 @@ def _bind(address: TcpAddress, *options: int) -> socket.socket:
         bound.close()
         raise
     return bound
-
-
-def _remove_if_stale(path: Path) -> None:
-    if not path.exists():
-        return
-    if not path.is_socket():
-        raise StartupError(f"{path} exists and is not a socket; remove it, or choose another path")
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.settimeout(1)
-        if probe.connect_ex(str(path)) != errno.ECONNREFUSED:
-            raise OSError(errno.EADDRINUSE, "listening")
-    path.unlink()
 
 
 @contextlib.contextmanager

@@ -2,10 +2,14 @@
 
 import json
 import logging
+import os
 import sys
+import threading
 import traceback
 from datetime import UTC, datetime
 from typing import Any
+
+from tokend.process.stderr import nonblocking_stderr
 
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 
@@ -35,9 +39,58 @@ class _Formatter(logging.Formatter):
         return f"{time[11:23]} {level:<7} {message}{pairs}"
 
 
+class _LossyHandler(logging.Handler):
+    """Drops and counts the lines that standard error has no room for. It buffers at most one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._write = nonblocking_stderr()
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._unsent, self._lost = b"", 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            line = f"{self.format(record)}\n".encode(errors="backslashreplace")
+        except Exception:  # A library's arguments may not fit its format, and logging never raises.
+            line = b""
+        self.flush()
+        if self._unsent or not (sent := self._write(line)):
+            self._lost += 1
+        else:
+            self._unsent = line[sent:]
+
+    def flush(self) -> None:
+        """Finishes a line that was cut short, so that the next does not run into it."""
+        while self._unsent and (sent := self._write(self._unsent)):
+            self._unsent = self._unsent[sent:]
+
+    def take_lost(self) -> int:
+        self.acquire()
+        try:
+            self.flush()
+            lost, self._lost = self._lost, 0
+        finally:
+            self.release()
+        return lost
+
+
+def take_lost_lines() -> int:
+    """How many lines this process has dropped since it last asked."""
+    return sum(each.take_lost() for each in logging.root.handlers if isinstance(each, _LossyHandler))
+
+
 def configure_logging(level: str, style: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(style == "json" or (style == "auto" and not sys.stderr.isatty())))
+    handler = _LossyHandler()
+    handler.setFormatter(_Formatter(style == "json" or (style == "auto" and not os.isatty(2))))
     logging.basicConfig(level=logging.ERROR, handlers=[handler], force=True)
     logging.getLogger("tokend").setLevel(level.upper())
+    # Python would print these itself, and wait for the reader.
     logging.captureWarnings(True)
+    sys.unraisablehook = threading.excepthook = _log_uncaught
+
+
+def _log_uncaught(hook_arguments: Any) -> None:
+    logging.getLogger("tokend").error("an uncaught exception", exc_info=hook_arguments.exc_value)

@@ -4,20 +4,22 @@ import asyncio
 import gc
 import os
 import signal
-import socket
 import sys
 import time
 from dataclasses import dataclass
 
 import uvloop
 
-from tokend.process import host
+from tokend.process import host, logs
 from tokend.process.listeners import Listeners
 from tokend.process.settings import Lifecycle
 from tokend.scheduling.service import Catalog, Service
 from tokend.transport.access import Access
 from tokend.transport.http.server import HttpServer
 from tokend.transport.rpc.server import GrpcServer
+
+# Tells a worker that its replacement is serving. Unlike SIGTERM, this is no shutdown of the server.
+RETIRE = signal.SIGUSR1
 
 _BEAT_SECONDS = 0.25
 _BEATS_PER_FULL_COLLECTION = 20
@@ -29,8 +31,6 @@ class WorkerPlan:
 
     catalog: Catalog
     listeners: Listeners
-    http: socket.socket
-    monitor: socket.socket | None
     access: Access
     lifecycle: Lifecycle
     escape_content: bool
@@ -49,8 +49,9 @@ def run_worker(plan: WorkerPlan, worker: int) -> None:
 
 async def _serve(plan: WorkerPlan, worker: int) -> None:
     worker_table, lifecycle = plan.catalog.worker_table, plan.lifecycle
-    stop = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    stop_signals = asyncio.Queue[int]()
+    for number in (signal.SIGTERM, RETIRE):
+        asyncio.get_running_loop().add_signal_handler(number, stop_signals.put_nowait, number)
 
     service = Service(
         plan.catalog, worker, escape_content=plan.escape_content, log_requests=plan.log_requests
@@ -59,24 +60,24 @@ async def _serve(plan: WorkerPlan, worker: int) -> None:
     await service.warm_up()
 
     grpc_server = GrpcServer(service, plan.access, lifecycle.max_connection_age)
-    with plan.listeners.creating_sockets():
-        await grpc_server.start(plan.listeners.grpc_addresses(worker))
+    with plan.listeners.binding_grpc(worker) as addresses:
+        await grpc_server.start(addresses)
     http_servers = []
-    for listener in filter(None, (plan.http, plan.monitor)):
+    for listener in plan.listeners.http:
         http_servers.append(
-            HttpServer(service, plan.access, lifecycle.http_timeout, monitor_only=listener is plan.monitor)
+            HttpServer(service, plan.access, lifecycle.http_timeout, monitor_only=listener.monitor_only)
         )
-        await http_servers[-1].start(listener)
+        await http_servers[-1].start(listener.socket)
     worker_table.set_warm(worker, True)
 
-    while not (worker_table.has_been_ready() or stop.is_set()):
+    while not worker_table.has_been_ready() and stop_signals.empty():
         await asyncio.sleep(0.002)
     await grpc_server.set_serving(True)
-    await stop.wait()
 
-    service.draining = True
-    await grpc_server.set_serving(False)
-    await asyncio.sleep(lifecycle.drain_delay)
+    if await stop_signals.get() != RETIRE:
+        service.draining = True
+        await grpc_server.set_serving(False)
+        await asyncio.sleep(lifecycle.drain_delay)
     worker_table.set_warm(worker, False)
     grace = lifecycle.drain_timeout
     await asyncio.gather(grpc_server.stop(grace), *(server.stop(grace) for server in http_servers))
@@ -84,16 +85,20 @@ async def _serve(plan: WorkerPlan, worker: int) -> None:
 
 
 async def _beat(service: Service) -> None:
-    """Shows the supervisor that the event loop turns, and reports how much of its CPU the worker uses."""
+    """The heartbeat, which shows that the event loop runs. It also reports the worker's CPU use."""
     worker_table, supervisor = service.worker_table, os.getppid()
     saturation = service.metrics.saturation.series(service.worker)
+    lost_log_lines = service.metrics.lost_log_lines.series(service.worker)
     share = min(1.0, worker_table.cpus / worker_table.workers)
     smoothed, last_cpu, last_wall = 0.0, time.process_time(), time.monotonic()
+    beats = 0
     while os.getppid() == supervisor:
         worker_table.beat(service.worker)
+        beats += 1
+        lost_log_lines.add(logs.take_lost_lines())
         await asyncio.sleep(_BEAT_SECONDS)
         # A failed request can leave a cycle that holds megabytes, and the collector counts only objects.
-        gc.collect(1 if worker_table.beats(service.worker) % _BEATS_PER_FULL_COLLECTION else 2)
+        gc.collect(1 if beats % _BEATS_PER_FULL_COLLECTION else 2)
         cpu, wall = time.process_time(), time.monotonic()
         smoothed += (min(1.0, (cpu - last_cpu) / (wall - last_wall) / share) - smoothed) / 8
         saturation.set(smoothed / worker_table.workers)

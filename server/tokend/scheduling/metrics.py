@@ -26,7 +26,7 @@ _counter, _gauge, _histogram = (
 
 
 class Metrics(Collector):
-    """Created before the first fork. Worker n writes row n; any process can render the totals."""
+    """Created before the first fork. Each process writes its own row; any can render the totals."""
 
     def __init__(self, methods: Sequence[str], models: Sequence[Model], worker_table: WorkerTable) -> None:
         self._models = models
@@ -58,18 +58,19 @@ class Metrics(Collector):
         self.streams = _gauge("tokend_open_streams", "Open gRPC streams.")
         self.sequences = _gauge("tokend_open_sequences", "Open sequences of decode streams.")
         self.saturation = _gauge("tokend_saturation", "The share of the workers' CPU in use, from 0 to 1.")
-        self.restarts = _counter("tokend_worker_restarts", "Workers replaced: dead, frozen or bloated.")
+        self.restarts = _counter("tokend_worker_restarts", "Workers replaced: dead, frozen or retired.")
+        self.lost_log_lines = _counter("tokend_lost_log_lines", "Lines that standard error had no room for.")
 
         self._families = [family for family in vars(self).values() if isinstance(family, Family)]
         for family in self._families:
-            family.allocate(worker_table.workers)
+            family.allocate(worker_table)
 
-    def record_death(self, worker: int) -> None:
-        """For the supervisor, which has a dead worker's row to itself."""
-        self.restarts.series(worker).add()
+    def record_death(self, row: int) -> None:
+        """For the supervisor, which has a dead process's row to itself."""
+        self.restarts.series_in_row(row).add()
         for family in self._families:
             if family.kind == "gauge":
-                family.clear_row(worker)
+                family.clear_row(row)
 
     def render(self) -> bytes:
         return generate_latest(self)
@@ -83,7 +84,7 @@ class Metrics(Collector):
         )
         by_worker = CounterMetricFamily("tokend_worker_requests", "Requests by worker.", labels=["worker"])
         for worker in range(worker_table.workers):
-            by_worker.add_metric([str(worker)], self.requests.row_total(worker))
+            by_worker.add_metric([str(worker)], self.requests.worker_total(worker))
         yield by_worker
         info = GaugeMetricFamily("tokend_model_info", "Always 1.", labels=["model", "engine", "fingerprint"])
         for model in self._models:

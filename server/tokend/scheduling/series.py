@@ -2,8 +2,8 @@
 
 prometheus-client's own multiprocess mode keeps files for every process that ever lived, and costs
 microseconds an update. Here every label value is known before the first fork, so each series is a
-fixed cell in a table with a row for each worker. A restarted worker carries on in its row, so
-counters never go down and nothing grows. Only a process's main thread writes.
+fixed cell in a table with the same rows as the worker table. A new process carries on in a dead
+one's row, so counters never go down and nothing grows. Only a process's main thread writes.
 """
 
 from bisect import bisect_left
@@ -15,6 +15,7 @@ from typing import Literal
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from tokend.scheduling.shared_table import shared_rows
+from tokend.scheduling.worker_table import WorkerTable
 
 
 class Series:
@@ -46,17 +47,22 @@ class Family:
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
     bounds: Sequence[float] = ()
 
-    def allocate(self, rows: int) -> None:
+    def allocate(self, worker_table: WorkerTable) -> None:
+        self._worker_table = worker_table
         self._width = len(self.bounds) + 2 if self.kind == "histogram" else 1
         self._starts = {values: n * self._width for n, values in enumerate(product(*self.labels.values()))}
-        self._rows = shared_rows(rows, len(self._starts) * self._width)
+        self._rows = shared_rows(worker_table.rows, len(self._starts) * self._width)
 
-    def series(self, row: int, *label_values: str) -> Series:
+    def series(self, worker: int, *label_values: str) -> Series:
+        """For the worker's own process."""
+        return self.series_in_row(self._worker_table.own_row(worker), *label_values)
+
+    def series_in_row(self, row: int, *label_values: str) -> Series:
         start = self._starts[label_values]
         return Series(self._rows[row][start : start + self._width], self.bounds)
 
-    def row_total(self, row: int) -> float:
-        return sum(self._rows[row])
+    def worker_total(self, worker: int) -> float:
+        return sum(sum(self._rows[row]) for row in self._worker_table.rows_of(worker))
 
     def clear_row(self, row: int) -> None:
         for column in range(len(self._rows[row])):

@@ -81,7 +81,7 @@ class Service:
 
     @property
     def ready(self) -> bool:
-        return not self.draining and self.worker_table.has_been_ready() and self.worker_table.all_warm()
+        return not self.draining and self.worker_table.is_ready()
 
     def select(self, call: Call, name: str, fingerprint: str = "") -> Served:
         served = self._served.get(name)
