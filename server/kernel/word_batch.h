@@ -46,7 +46,7 @@ class WordBatch {
   }
 
  private:
-  static constexpr size_t kMaxItems = 256;
+  static constexpr size_t kMaxItems = 256, kLargeScratch = 64 << 10;
 
   struct Range {
     size_t start = 0, size = 0;
@@ -56,6 +56,12 @@ class WordBatch {
     uint64_t hash = 0;
     bool ends_piece = false;
   };
+
+  // Freeing each stage's scratch space before the next halves the peak memory of a huge word.
+  template <class T>
+  static void free_if_large(std::vector<T>& scratch) {
+    if (scratch.capacity() > kLargeScratch) std::vector<T>().swap(scratch);
+  }
 
   Item& next_item() {
     if (items_.size() == kMaxItems) finish();
@@ -69,15 +75,20 @@ class WordBatch {
       item.ids = {found_.size(), 1}, found_.push(ids[0]);
       return;
     }
+    symbols_.reserve(word.size());
     bpe_.spell(word, symbols_);
     if (symbols_.size() <= window_) {
       pool_.add(bpe_.pairs(), symbols_, i);
       if (pool_.full()) finish_pool();
       return;
     }
+    long_tokens_.reserve(symbols_.size());
     merge_in_windows(bpe_.pairs(), symbols_, window_, long_merging_, long_tokens_);
+    free_if_large(symbols_);
     item.ids = {found_.size(), long_tokens_.size()};
+    found_.room(long_tokens_.size());
     for (Token token : long_tokens_) found_.push(bpe_.id_of(token.symbol));
+    free_if_large(long_tokens_);
   }
 
   void finish_pool() {

@@ -17,11 +17,25 @@ ID_BYTES = 4
 class Engine(Protocol):
     @property
     def name(self) -> str:
-        """`kernel` or `library`."""
+        """As `--engine` spells it. It is for people to read: code asks for a cost instead."""
 
     @property
     def vocab_size(self) -> int:
         """One more than the highest id, added tokens included."""
+
+    @property
+    def cost_per_byte(self) -> float:
+        """The time that its hardest text takes, as a multiple of the kernel's."""
+
+    @property
+    def cache_bytes(self) -> int:
+        """How much its caches can grow in one worker."""
+
+    def memory_to_encode(self, size: int) -> int:
+        """Peak bytes for the worst text of this size, the ids included. `make engine-memory` checks it."""
+
+    def memory_to_decode(self, id_count: int) -> int:
+        """Peak bytes for the worst ids, the text included."""
 
     def encode(
         self,

@@ -8,24 +8,40 @@ import tokenizers
 
 from tokend.errors import InvalidInput, StartupError
 from tokend.text.engine import invalid_utf8, unknown_id
+from tokend.text.library_memory import memory_per_byte, memory_per_id
 from tokend.text.sources import CONFIG, TOKENIZER
-from tokend.text.spec import TOKEN_FLAGS, AddedToken, Spec
+from tokend.text.spec import TOKEN_FLAGS, AddedToken, Spec, is_byte_level
 
 
 class LibraryEngine:
     name = "library"
+    cost_per_byte = 16.0
+    # It keeps a cache of words for each thread that encodes.
+    cache_bytes = 36 << 20
 
     def __init__(self, spec: Spec) -> None:
         # The library's thread pool stays off. It gives other ids for `single_word` tokens in a long text,
         # it does not survive a fork, and both lanes would queue for it.
         tokenizers.set_max_threads(1)
-        self._compiled = _compile(spec)
+        self._compiled, model_type = _compile(spec)
         self.added_tokens = tuple(
             AddedToken(token_id, token.content, **{flag: getattr(token, flag) for flag in TOKEN_FLAGS})
             for token_id, token in self._compiled.added_tokens.items()
         )
         self._known = _known_ids(self._compiled)
         self.vocab_size = len(self._known) - 1
+        spellings = filter(None, map(self._compiled.id_to_token, range(self.vocab_size)))
+        # In bytes of text. A byte-level vocabulary spells each byte as one character.
+        sizes = map(len, spellings if is_byte_level(spec.pipeline) else map(str.encode, spellings))
+        self.longest_token = max([*sizes, *(len(token.content.encode()) for token in self.added_tokens), 0])
+        self._memory_per_byte = memory_per_byte(spec.pipeline, model_type)
+        self._memory_per_id = memory_per_id(spec.pipeline, self.longest_token)
+
+    def memory_to_encode(self, size: int) -> int:
+        return self._memory_per_byte * size
+
+    def memory_to_decode(self, id_count: int) -> int:
+        return self._memory_per_id * id_count
 
     def encode(
         self,
@@ -72,13 +88,14 @@ class LibraryEngine:
             return InvalidInput(f"tokenizers fails on these ids; check the decoder in {TOKENIZER}")
 
 
-def _compile(spec: Spec) -> tokenizers.CompiledTokenizer:
+def _compile(spec: Spec) -> tuple[tokenizers.CompiledTokenizer, str]:
+    """Also gives the type of the model, which older files leave out."""
     try:
         tokenizer = tokenizers.Tokenizer.from_str(spec.files[TOKENIZER].decode())
         # Only a request truncates, and nothing pads.
         tokenizer.truncation = tokenizer.padding = None
         tokenizer.add_tokens(_tokens_only_in_config(spec))
-        return tokenizer.compile()
+        return tokenizer.compile(), type(tokenizer.model).__name__
     except (StartupError, KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # A panic in the library is no Exception.

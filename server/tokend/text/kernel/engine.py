@@ -9,6 +9,9 @@ from tokend.text.kernel.recipe import Recipe, Unsupported
 
 class KernelEngine:
     name = "kernel"
+    cost_per_byte = 1.0
+    # Three encoders are kept, each with its cache.
+    cache_bytes = 30 << 20
 
     def __init__(self, recipe: Recipe, **tuning: int) -> None:
         """`tuning` changes speed and memory, never a result: see Tuning in server/kernel/recipe.h."""
@@ -24,6 +27,14 @@ class KernelEngine:
             raise Unsupported(str(error)) from None
         self.vocab_size = self._kernel.vocab_size
         self.vectorised = self._kernel.vectorised
+        self._longest_token = recipe.longest_token
+
+    def memory_to_encode(self, size: int) -> int:
+        # A text with no cut in it is held as symbols and as tokens. Others take half as much.
+        return 18 * size
+
+    def memory_to_decode(self, id_count: int) -> int:
+        return (2 * self._longest_token + 16) * id_count
 
     def encode(
         self,

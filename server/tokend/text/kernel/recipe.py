@@ -63,6 +63,7 @@ class Recipe:
     suffix_ids: list[int]
     decode_bytes: bool
     strip_spaces: int
+    longest_token: int
 
 
 def read_recipe(spec: Spec, library: LibraryEngine) -> Recipe:
@@ -93,6 +94,7 @@ def read_recipe(spec: Spec, library: LibraryEngine) -> Recipe:
         suffix_ids=suffix_ids,
         decode_bytes=decode_bytes,
         strip_spaces=strip_spaces,
+        longest_token=library.longest_token,
     )
 
 
