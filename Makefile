@@ -9,7 +9,7 @@ VENV_READY := $(VENV)/.ready
 REFERENCE := .venv-reference
 PROTOC := $(VENV)/protoc
 
-.PHONY: help serve test lint proto demo bench loadtest soak constraints
+.PHONY: help serve test lint proto client demo bench loadtest soak constraints
 
 help:
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /|/' | awk -F'|' '{printf "make %-16s%s\n", $$1, $$2}'
@@ -25,9 +25,13 @@ lint: $(VENV)/.lint $(VENV)/.loadtest $(PROTOC) ## Check style, types, and that 
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	PYTHONPATH=$(PROTOC) $(PYTHON) scripts/generate_proto.py --check
+	$(PYTHON) scripts/generate_client.py --check
 
 proto: $(PROTOC) ## Regenerate the Python code of the contract
 	PYTHONPATH=$(PROTOC) $(PYTHON) scripts/generate_proto.py
+
+client: $(VENV)/.lint ## Derive the blocking client from the asyncio one
+	$(PYTHON) scripts/generate_client.py
 
 demo: $(REFERENCE)/.ready ## Retrain the demo tokenizer
 	$(REFERENCE)/bin/python scripts/train_demo.py

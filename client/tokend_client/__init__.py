@@ -7,8 +7,8 @@ with Client("127.0.0.1:50051") as client:
 """
 
 from tokend_client.async_client import AsyncClient, AsyncDecodeStream
+from tokend_client.channels import Tls
 from tokend_client.client import Client, DecodeStream
-from tokend_client.connections import Tls
 from tokend_client.errors import (
     DeadlineExceeded,
     FingerprintMismatch,

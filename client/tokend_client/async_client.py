@@ -1,35 +1,66 @@
-"""The asyncio client. One instance belongs to one event loop."""
+"""The public methods of the asyncio client. `make client` derives the blocking one from this file."""
 
-import asyncio
-import contextlib
-import time
-from collections.abc import Coroutine, Iterable, Sequence
-from functools import cached_property
-from typing import Any, Self, Unpack
+import copy
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
-import grpc
-
-from tokend_client import errors, results, sequences
-from tokend_client.connections import SURVEY_TIMEOUT, Connection, Survey
-from tokend_client.core import PROBE_AFTER_FAILURES, ClientCore
-from tokend_client.deadlines import Deadlines
-from tokend_client.duplex import AsyncDuplex
-from tokend_client.errors import DeadlineExceeded, TokendError
-from tokend_client.ids import Ids, pack_ids
-from tokend_client.requests import ChatOptions, EncodeOptions, Json
+from tokend_client import lifetime, requests, results
+from tokend_client.async_dispatcher import AsyncDispatcher
+from tokend_client.channels import Tls
+from tokend_client.decode_protocol import Operation, SequenceState
+from tokend_client.ids import Ids, pack_ids, pack_run, pack_step, prompt_attempts
+from tokend_client.requests import ChatOptions, EncodeOptions, Json, Requests
 from tokend_client.results import Encoding, ServerInfo
-from tokend_client.sequences import Operation, SequenceState
 
-# gRPC reports the end of cancelled calls from a thread of its own, and gives nothing to wait on. If
-# the loop has closed by then, the process's next loop logs a traceback for each.
-_SETTLE_SECONDS = 0.02
+if TYPE_CHECKING or sys.version_info >= (3, 11):
+    from typing import Self, Unpack
 
 
-class AsyncClient(ClientCore):
-    """The methods of `Client`, awaited. Cancelling a call cancels it on the server too."""
+class AsyncClient:
+    """One instance belongs to one event loop.
 
-    _library = grpc.aio
-    _duplex = AsyncDuplex
+    Every call also takes a `timeout` in seconds, and most a `request_id` for the server's log.
+    """
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        model: str | None = None,
+        timeout: float | None = 30.0,
+        retries: int = 12,
+        fingerprint: str | Mapping[str, str] | None = None,
+        token: str | None = None,
+        tls: Tls | None = None,
+        connections: int | None = None,
+        coalesce: bool = True,
+    ) -> None:
+        """
+        Args:
+            address: `host:port`, `unix:PATH`, or `dns:///name:port` for round-robin over a pool.
+            model: For calls that name none. The default is the server's first.
+            timeout: Seconds for each call, retries included. None means no limit.
+            retries: How often a call is sent again when no server answers. Twelve take about 5 s.
+            fingerprint: Accept only these tokenizer files. With several models, one for each name.
+            token: The server's bearer token.
+            tls: Connect with TLS.
+            connections: A fixed number, instead of one to each worker.
+            coalesce: Let concurrent encode calls share messages.
+        """
+        self._requests = Requests(model, fingerprint)
+        self._dispatcher = dispatcher = AsyncDispatcher(
+            address,
+            self._requests,
+            owner=id(self),
+            timeout=timeout,
+            max_retries=retries,
+            token=token,
+            tls=tls,
+            connections=connections,
+            coalesce=coalesce,
+        )
+        lifetime.watch(self, dispatcher.connections, dispatcher.backend.spawn_from_finalizer)
 
     async def encode(
         self,
@@ -39,10 +70,10 @@ class AsyncClient(ClientCore):
         *,
         timeout: float | None = None,
         request_id: str | None = None,
-        **options: Unpack[EncodeOptions],
+        **options: "Unpack[EncodeOptions]",
     ) -> Encoding:
         request = self._requests.encode(text, add_special_tokens, model, options)
-        return results.read_encoding(await self._call("Encode", request, timeout, request_id))
+        return results.read_encoding(await self._dispatcher.call("Encode", request, timeout, request_id))
 
     async def count(
         self,
@@ -52,10 +83,10 @@ class AsyncClient(ClientCore):
         *,
         timeout: float | None = None,
         request_id: str | None = None,
-        **options: Unpack[EncodeOptions],
+        **options: "Unpack[EncodeOptions]",
     ) -> int:
         request = self._requests.encode(text, add_special_tokens, model, {**options, "count_only": True})
-        return len(results.read_encoding(await self._call("Encode", request, timeout, request_id)))
+        return len(results.read_encoding(await self._dispatcher.call("Encode", request, timeout, request_id)))
 
     async def encode_batch(
         self,
@@ -65,10 +96,13 @@ class AsyncClient(ClientCore):
         *,
         timeout: float | None = None,
         request_id: str | None = None,
-        **options: Unpack[EncodeOptions],
+        **options: "Unpack[EncodeOptions]",
     ) -> list[Encoding]:
+        """If a text fails, its error is raised, and that error's `results` has every outcome."""
         request = self._requests.encode_batch(texts, add_special_tokens, model, options)
-        return results.read_encodings(await self._call("EncodeBatch", request, timeout, request_id))
+        return results.read_encodings(
+            await self._dispatcher.call("EncodeBatch", request, timeout, request_id)
+        )
 
     async def encode_chat(
         self,
@@ -79,10 +113,11 @@ class AsyncClient(ClientCore):
         *,
         timeout: float | None = None,
         request_id: str | None = None,
-        **options: Unpack[ChatOptions],
+        **options: "Unpack[ChatOptions]",
     ) -> Encoding:
+        """`add_generation_prompt` is true by default, unless `continue_final_message` is set."""
         request = self._requests.encode_chat(messages, tools, add_generation_prompt, model, options)
-        return results.read_chat(await self._call("EncodeChat", request, timeout, request_id))
+        return results.read_chat(await self._dispatcher.call("EncodeChat", request, timeout, request_id))
 
     async def decode(
         self,
@@ -94,7 +129,7 @@ class AsyncClient(ClientCore):
         request_id: str | None = None,
     ) -> str:
         request = self._requests.decode(ids, skip_special_tokens, model)
-        return results.read_text(await self._call("Decode", request, timeout, request_id))
+        return results.read_text(await self._dispatcher.call("Decode", request, timeout, request_id))
 
     async def decode_batch(
         self,
@@ -105,8 +140,9 @@ class AsyncClient(ClientCore):
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> list[str]:
+        """If a sequence fails, its error is raised, and that error's `results` has every outcome."""
         request = self._requests.decode_batch(sequences, skip_special_tokens, model)
-        return results.read_texts(await self._call("DecodeBatch", request, timeout, request_id))
+        return results.read_texts(await self._dispatcher.call("DecodeBatch", request, timeout, request_id))
 
     async def decode_stream(
         self,
@@ -119,13 +155,18 @@ class AsyncClient(ClientCore):
         echo: bool = False,
         timeout: float | None = None,
     ) -> "AsyncDecodeStream":
-        name, opening = (
-            self._requests.choose(model)[0],
-            sequences.opening(skip_special_tokens, stop, stop_ids),
-        )
-        for prompt in sequences.prompt_attempts(prompt_ids, echo):
+        """Opens a sequence after its prompt. With `echo`, the prompt's text is the stream's `prompt_text`."""
+        name, opening = self._requests.choose(model)[0], requests.opening(skip_special_tokens, stop, stop_ids)
+        deadline = self._dispatcher.deadline(timeout)
+        for prompt in prompt_attempts(prompt_ids, requests.flag(echo, "echo")):
             stream = AsyncDecodeStream(self, name, opening, echo)
-            stream.prompt_text = await stream.prefill(prompt, timeout=timeout)
+            try:
+                stream.prompt_text = await stream._run(
+                    Operation("prefill", (stream,), deadline, pack_ids(prompt))
+                )
+            except BaseException:
+                self._dispatcher.release(stream)
+                raise
             if stream._has_context:
                 break
         return stream
@@ -137,154 +178,66 @@ class AsyncClient(ClientCore):
         *,
         timeout: float | None = None,
     ) -> list[str]:
-        return await self._operate(Operation.step(streams, ids), timeout) if streams else []
+        """One engine step in one message: an id, or a list of ids, for each stream. Gives each one's text."""
+        if not streams:
+            return []
+        sequences = tuple(streams)  # The caller's list may have changed by the time of a retry.
+        packed, deadline = pack_step(ids, len(sequences)), self._dispatcher.deadline(timeout)
+        return await self._dispatcher.decode(Operation("step", sequences, deadline, *packed))
 
     async def info(self, *, timeout: float | None = None) -> ServerInfo:
-        return results.read_info(await self._call("GetInfo", b"", timeout, None))
+        return results.read_info(await self._dispatcher.call("GetInfo", b"", timeout, None))
 
     async def close(self) -> None:
-        self._connections.close()
-        while self._background:
-            await asyncio.wait(self._background)
-        await asyncio.sleep(_SETTLE_SECONDS)
+        """Calls that are in progress raise TokendError."""
+        await self._dispatcher.close()
 
-    async def __aenter__(self) -> Self:
+    async def __aenter__(self) -> "Self":
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    @cached_property
-    def _deadlines(self) -> Deadlines:
-        return Deadlines()
-
-    @cached_property
-    def _background(self) -> set[asyncio.Task[None]]:
-        return set()
-
-    async def _call(
-        self, method: str, request: bytes, timeout: float | None, request_id: str | None
-    ) -> bytes:
-        deadline, failures = self._deadline(timeout), 0
-        self._in_progress.append(None)
-        try:
-            while True:
-                try:
-                    if failures or not self._should_share(method, request):
-                        return await self._call_directly(method, request, deadline, request_id)
-                    waiter: asyncio.Future[bytes] = self._deadlines.loop.create_future()
-                    pipeline, tag = self._share(method, request, deadline, request_id, waiter)
-                    self._deadlines.watch(waiter, deadline)
-                    try:
-                        return await waiter
-                    except (asyncio.CancelledError, DeadlineExceeded):
-                        pipeline.cancel(tag)
-                        raise
-                    finally:
-                        self._deadlines.forget(waiter)
-                except TokendError as error:
-                    failures += 1
-                    await asyncio.sleep(self._retry_delay(error, failures, deadline))
-        finally:
-            self._in_progress.pop()
-
-    async def _call_directly(
-        self, method: str, request: bytes, deadline: float, request_id: str | None
-    ) -> bytes:
-        started = time.monotonic()
-        call = self._start_unary(method, request, deadline, request_id)
-        try:
-            await call.code()  # Unlike `await call`, this leaves the cancelling to `_cancel_cleanly`.
-            reply: bytes = await call
-        except grpc.RpcError as error:
-            raise errors.from_rpc(error, self._address, time.monotonic() - started) from None
-        except asyncio.CancelledError:
-            _cancel_cleanly(call)
-            # Closing a channel cancels its calls, but not the tasks that wait for them.
-            if (task := asyncio.current_task()) and not task.cancelling():
-                raise errors.Unavailable("the connection was closed under the call; send it again") from None
-            raise
-        return reply
-
-    async def _operate(self, operation: Operation, timeout: float | None) -> list[str]:
-        deadline, failures = self._deadline(timeout), 0
-        while True:
-            try:
-                waiter: asyncio.Future[list[str]] = self._deadlines.loop.create_future()
-                link = self._submit(operation, waiter)
-                self._deadlines.watch(waiter, deadline)
-                try:
-                    return await waiter
-                except DeadlineExceeded:
-                    link.abandon()
-                    raise
-                finally:
-                    self._deadlines.forget(waiter)
-            except TokendError as error:
-                if operation.texts is not None:
-                    return operation.texts
-                failures += 1
-                if failures >= PROBE_AFTER_FAILURES and isinstance(error, errors.Unavailable):
-                    error = await self._refusal(operation, deadline) or error
-                await asyncio.sleep(self._retry_delay(error, failures, deadline))
-
-    async def _refusal(self, operation: Operation, deadline: float) -> TokendError | None:
-        with contextlib.suppress(TokendError):
-            try:
-                await self._call_directly(*self._probe(operation, deadline))
-            except errors.WRONG_SETTINGS as refusal:
-                return refusal
-        return None
-
-    def _start_survey(self, survey: Survey) -> None:
-        async def run() -> None:
-            reply = None
-            with contextlib.suppress(StopIteration):
-                while True:
-                    connection, reply = survey.send(reply), None
-                    with contextlib.suppress(grpc.RpcError, grpc.aio.UsageError):
-                        reply = await connection.unary("GetInfo")(
-                            b"", timeout=SURVEY_TIMEOUT, metadata=self._headers
-                        )
-
-        self._in_background(run())
-
-    def _close(self, connection: Connection) -> None:
-        self._in_background(connection.channel.close())
-
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        self._background.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._background.discard)
-
-
-def _cancel_cleanly(call: Any) -> None:
-    """`call.cancel()` also stops the task that would free the call's buffers, which grpcio then leaks."""
-    if hasattr(call, "_cancel"):
-        call._cancel("the caller cancelled the call")
-    else:
-        call.cancel()
-
 
 class AsyncDecodeStream(SequenceState):
-    """`DecodeStream`, awaited. A step that is cancelled still happens, and its text is lost."""
+    """One sequence being decoded, one call at a time. As a context manager, it frees the sequence at the end.
+
+    A call that raises DeadlineExceeded or Unavailable has not happened, and can be made again. One that
+    is cancelled while it waits still happens, and its text comes with the next call's.
+    """
 
     _client: AsyncClient
 
     async def prefill(self, ids: Ids, *, timeout: float | None = None) -> str:
-        return self._outcome(
-            await self._client._operate(Operation("prefill", [self], pack_ids(ids)), timeout)
+        """Takes more of the prompt, before the first step. Gives its text only with `echo`."""
+        return await self._run(
+            Operation("prefill", (self,), self._client._dispatcher.deadline(timeout), pack_ids(ids))
         )
 
     async def step(self, ids: int | Ids, *, timeout: float | None = None) -> str:
-        return self._outcome(await self._client._operate(Operation.step([self], [ids]), timeout))
+        """Takes generated ids, and gives the text that is now certain."""
+        dispatcher, (packed, counts) = self._client._dispatcher, pack_run(ids)
+        [text] = await dispatcher.decode(
+            Operation("step", (self,), dispatcher.deadline(timeout), packed, counts)
+        )
+        if self.error is not None:
+            raise copy.copy(self.error)
+        return text
 
     async def finish(self, *, timeout: float | None = None) -> str:
+        """Gives the text that was held back, and frees the sequence."""
         if self._finished:
             return ""
-        return self._outcome(await self._client._operate(Operation("finish", [self]), timeout))
+        return await self._run(Operation("finish", (self,), self._client._dispatcher.deadline(timeout)))
 
-    async def __aenter__(self) -> Self:
+    async def __aenter__(self) -> "Self":
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._release()
+        self._client._dispatcher.release(self)
+
+    async def _run(self, operation: Operation) -> str:
+        [text] = await self._client._dispatcher.decode(operation)
+        if self.error is not None:
+            raise copy.copy(self.error)
+        return text

@@ -6,7 +6,7 @@ import grpc
 
 
 class TokendError(Exception):
-    """The base of every error. Raised bare, it is a fault in the server, or a closed client."""
+    """The base of every error. Raised bare, it is a fault in the server, or a client that cannot be used."""
 
     code = grpc.StatusCode.INTERNAL
     # When an item of a batch failed: the result or the error of every item.
@@ -63,7 +63,10 @@ def from_status(number: int, message: str) -> TokendError:
 
 
 def from_rpc(error: grpc.RpcError, address: str, waited: float = 0) -> TokendError:
-    code, detail = error.code(), error.details() or ""
+    return from_code(error.code(), error.details() or "", address, waited)
+
+
+def from_code(code: grpc.StatusCode, detail: str, address: str, waited: float) -> TokendError:
     if code == grpc.StatusCode.CANCELLED and detail == "CANCELLED" and waited >= _SHED_SECONDS:
         return Overloaded(
             f"{address} had no time to start the call; "
@@ -73,9 +76,7 @@ def from_rpc(error: grpc.RpcError, address: str, waited: float = 0) -> TokendErr
         code in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
         and any(sign in detail for sign in _CUT_OFF)
     ):
-        return Unavailable(
-            f"no answer from {address}; check that tokend runs there, and the TLS settings ({detail})"
-        )
+        return cut_off(address, detail)
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return timed_out()
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in detail:
@@ -89,5 +90,7 @@ def timed_out() -> DeadlineExceeded:
     return DeadlineExceeded("no answer before the deadline; raise the timeout, or check the server's load")
 
 
-def closed() -> TokendError:
-    return TokendError("the client is closed; make a new one")
+def cut_off(address: str, detail: object) -> Unavailable:
+    return Unavailable(
+        f"no answer from {address}; check that tokend runs there, and the TLS settings ({detail})"
+    )

@@ -15,6 +15,10 @@ class _Array(Protocol):
 
 Ids = Sequence[int] | Encoding | _Array
 
+ID_BYTES = 4
+# So much of a prompt's end is nearly always context enough, and opening costs the same for any prompt.
+_TAIL_IDS = 64
+
 
 def pack_ids(ids: Any) -> bytes:
     if isinstance(ids, Encoding):
@@ -39,6 +43,34 @@ def pack_ids(ids: Any) -> bytes:
         raise InvalidArgument(
             f"id {value!r:.40} at position {position} is not in the vocabulary; ids are integers from 0 up"
         ) from None
+
+
+def pack_run(ids: Any) -> tuple[bytes, bytes]:
+    """One stream's id, or list of ids, as `pack_step` gives it."""
+    if type(ids) is int and 0 <= ids < 1 << 32:
+        return ids.to_bytes(ID_BYTES, "little"), b""
+    return pack_step([ids], 1)
+
+
+def pack_step(ids: Any, streams: int) -> tuple[bytes, bytes]:
+    """The ids end to end, and how many each stream takes. No counts means one each."""
+    each = ids.buffer if isinstance(ids, Encoding) else ids
+    if streams != len(each):
+        raise InvalidArgument(f"there are {streams} streams but ids for {len(each)}; give each its ids")
+    try:
+        return pack_ids(each), b""
+    except InvalidArgument:
+        runs = [
+            pack_ids(run if isinstance(run, Encoding) or hasattr(run, "__iter__") else [run]) for run in each
+        ]
+        return b"".join(runs), pack_ids([len(run) // ID_BYTES for run in runs])
+
+
+def prompt_attempts(prompt_ids: Ids, echo: bool) -> list[Any]:
+    """What to open with: the prompt's tail, and then the whole if the tail gave no context."""
+    prompt: Any = prompt_ids.buffer if isinstance(prompt_ids, Encoding) else prompt_ids
+    is_long = hasattr(prompt, "__len__") and len(prompt) > _TAIL_IDS
+    return [prompt[-_TAIL_IDS:], prompt] if is_long and not echo else [prompt]
 
 
 def _is_id(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -69,7 +70,9 @@ class Requests:
         slices = _utf8_slices(text)
         parts = [field_header(wire.EncodeRequest.TEXT_FIELD_NUMBER, sum(map(len, slices))), *slices]
         name, pin = self.choose(model)
-        settings = _options(add_special_tokens, options) if options or not add_special_tokens else None
+        settings = (
+            _options(add_special_tokens, options) if options or add_special_tokens is not True else None
+        )
         if name or pin or settings is not None:
             parts.append(
                 wire.EncodeRequest(model=name, options=settings, fingerprint=pin).SerializeToString()
@@ -112,13 +115,16 @@ class Requests:
             options=_options(options.pop("add_special_tokens", False), options),
         )
         if add_generation_prompt is not None:
-            request.add_generation_prompt = add_generation_prompt
+            request.add_generation_prompt = flag(add_generation_prompt, "add_generation_prompt")
         return b"".join([*_message_fields(messages), request.SerializeToString()])
 
     def decode(self, ids: Ids, skip_special_tokens: bool, model: str | None) -> bytes:
         name, pin = self.choose(model)
         return wire.DecodeRequest(
-            ids=pack_ids(ids), model=name, skip_special_tokens=skip_special_tokens, fingerprint=pin
+            ids=pack_ids(ids),
+            model=name,
+            skip_special_tokens=flag(skip_special_tokens, "skip_special_tokens"),
+            fingerprint=pin,
         ).SerializeToString()
 
     def decode_batch(self, sequences: Iterable[Ids], skip_special_tokens: bool, model: str | None) -> bytes:
@@ -126,9 +132,30 @@ class Requests:
         return wire.DecodeBatchRequest(
             sequences=[wire.IdSequence(ids=pack_ids(ids)) for ids in sequences],
             model=name,
-            skip_special_tokens=skip_special_tokens,
+            skip_special_tokens=flag(skip_special_tokens, "skip_special_tokens"),
             fingerprint=pin,
         ).SerializeToString()
+
+
+def opening(
+    skip_special_tokens: bool, stop: str | Sequence[str] | None, stop_ids: Ids | None
+) -> wire.OpenSequence:
+    strings = [stop] if isinstance(stop, str) else stop or ()
+    return wire.OpenSequence(
+        skip_special_tokens=flag(skip_special_tokens, "skip_special_tokens"),
+        stop_strings=[utf8(string, "a stop string").decode() for string in strings],
+        stop_ids=array("I", pack_ids(() if stop_ids is None else stop_ids)),
+    )
+
+
+def flag(value: bool, name: str) -> bool:
+    """A second text, or a model's name, in a flag's position would pass for True."""
+    if hasattr(value, "__len__"):
+        raise TypeError(
+            f"{name} takes True or False, not a {type(value).__name__}; "
+            "pass a model as model=, and several texts to encode_batch (text pairs are not supported)"
+        )
+    return value if value is None else bool(value)
 
 
 def _message_fields(messages: Iterable[Json]) -> list[bytes]:
@@ -176,7 +203,7 @@ def _json(value: Any, what: str) -> bytes:
 
 
 def _options(add_special_tokens: bool, options: Json) -> wire.EncodeOptions:
-    values = dict(options)
+    add_special_tokens, values = flag(add_special_tokens, "add_special_tokens"), dict(options)
     for name, value in options.items():
         if name not in EncodeOptions.__annotations__:
             raise TypeError(

@@ -1,0 +1,182 @@
+"""Takes a call to the server: directly or on a shared stream, within its deadline, with retries."""
+
+import contextlib
+import math
+import threading
+from time import monotonic
+
+from tokend_client import errors, retries
+from tokend_client.asyncio_backend import AsyncioBackend, AsyncioStream
+from tokend_client.channels import Channels, Headers, Tls, header
+from tokend_client.connections import DISCOVERY_TIMEOUT, Connection, Connections, Discovery
+from tokend_client.decode_protocol import DecodeProtocol, Operation, SequenceState
+from tokend_client.encode_protocol import MAX_REQUEST_BYTES, TAGGED_FIELDS, EncodeProtocol, TaggedCall
+from tokend_client.errors import InvalidArgument, TokendError, Unavailable
+from tokend_client.protocol import Resend
+from tokend_client.requests import Requests
+
+# gRPC takes a far longer timeout for one that has passed.
+_FOREVER = 365 * 86400
+
+
+class AsyncDispatcher:
+    """It never refers to its client, so a client that is dropped can be collected, and close it."""
+
+    def __init__(
+        self,
+        address: str,
+        requests: Requests,
+        *,
+        owner: int,
+        timeout: float | None,
+        max_retries: int,
+        token: str | None,
+        tls: Tls | None,
+        connections: int | None,
+        coalesce: bool,
+    ) -> None:
+        self._requests, self._owner, self._max_retries = requests, owner, max_retries
+        self._timeout = math.inf if timeout is None else timeout
+        self._tagged_fields = TAGGED_FIELDS if coalesce else {}
+        self._headers: Headers = (("authorization", header(f"Bearer {token}", "token")),) if token else ()
+        self.backend = AsyncioBackend(address)
+        self.connections = Connections(
+            Channels(self.backend.library, address, tls),
+            connections,
+            lambda discovery: self.backend.spawn(self._discover, discovery),
+            self.backend.close_channel,
+        )
+        self._decoders: dict[str, AsyncioStream[DecodeProtocol]] = {}
+        self._opening = threading.Lock()
+        # One entry for each call in progress; a list because its append and pop are atomic.
+        self._in_progress: list[None] = []
+
+    def deadline(self, timeout: float | None) -> float:
+        seconds = self._timeout if timeout is None else timeout
+        return monotonic() + seconds if seconds < _FOREVER else math.inf
+
+    async def call(self, method: str, request: bytes, timeout: float | None, request_id: str | None) -> bytes:
+        """A lone call goes directly, which is quickest. So does a retry."""
+        deadline, failures = self.deadline(timeout), 0
+        request_id = header(request_id, "request_id") if request_id else None
+        headers = (*self._headers, ("x-request-id", request_id)) if request_id else self._headers
+        field = (
+            self._tagged_fields.get(method)
+            if self._in_progress and len(request) <= MAX_REQUEST_BYTES
+            else None
+        )
+        self.backend.enter()
+        self._in_progress.append(None)
+        try:
+            while True:
+                try:
+                    connection = self.connections.pick(now := monotonic())
+                    if field and (stream := self._encoder(connection, now)):
+                        return await stream.exchange(TaggedCall(field, request, deadline, request_id))
+                    return await self.backend.unary(connection.unary(method), request, now, deadline, headers)
+                except TokendError as error:
+                    field, failures = None, failures + (not isinstance(error, Resend))
+                    await self._back_off(error, failures, deadline)
+        finally:
+            self._in_progress.pop()
+
+    async def decode(self, operation: Operation) -> list[str]:
+        self.backend.enter()
+        if operation.is_blocked():
+            await self.backend.sleep(0)  # A call that has just been cancelled needs a turn to leave.
+            if operation.is_blocked():
+                raise InvalidArgument("a decode stream has a call in progress; make one at a time on each")
+        model, failures = operation.sequences[0]._model, 0
+        try:
+            operation.begin()
+            while True:
+                try:
+                    return await self._decoder(model).exchange(operation)
+                except TokendError as error:
+                    failures += not isinstance(error, Resend)
+                    if failures >= retries.PROBE_AFTER_FAILURES and isinstance(error, Unavailable):
+                        error = await self._probe(model, operation.deadline) or error
+                    await self._back_off(error, failures, operation.deadline)
+        except TokendError:
+            raise
+        except BaseException:
+            operation.defer()
+            raise
+        finally:
+            operation.end()
+
+    def release(self, sequence: SequenceState) -> None:
+        """Has the server free a sequence, without waiting."""
+        if sequence._drop() and not self.connections.refusal and sequence._model in self._decoders:
+            self._decoders[sequence._model].wake()
+
+    async def close(self) -> None:
+        """Closing a channel ends its calls and streams, whose callers then find the client closed."""
+        if self.connections.is_open:
+            self.backend.enter()
+        self.connections.close()
+        await self.backend.join()
+
+    def _encoder(self, connection: Connection, now: float) -> AsyncioStream[EncodeProtocol] | None:
+        stream: AsyncioStream[EncodeProtocol] | None = connection.encoder
+        if (stream is None or stream.protocol.is_expired(now)) and self.backend.can_stream():
+            with self._opening:
+                if connection.encoder is stream:
+                    if stream is not None:
+                        stream.retire()
+                    method = connection.stream(EncodeProtocol.method)
+                    connection.encoder = self.backend.stream(EncodeProtocol(now), method, self._headers)
+                stream = connection.encoder
+        return stream
+
+    def _decoder(self, model: str) -> AsyncioStream[DecodeProtocol]:
+        stream, now = self._decoders.get(model), monotonic()
+        if stream and not (
+            stream.protocol.ending or stream.protocol.is_stalled(now) or self.connections.refusal
+        ):
+            return stream
+        connection = self.connections.pick(now)
+        if not self.backend.can_stream():
+            raise TokendError(
+                "under gevent, a decode stream would block the process; call "
+                "grpc.experimental.gevent.init_gevent() after monkey-patching, before making the client"
+            )
+        with self._opening:
+            stream = self._decoders.get(model)
+            if stream is not None and stream.protocol.is_stalled(now):
+                stream.close(Resend("the decode stream stopped answering; check the server's load"))
+            if stream is None or stream.protocol.ending:
+                protocol = DecodeProtocol(self._owner, *self._requests.choose(model))
+                stream = self.backend.stream(protocol, connection.stream(protocol.method), self._headers)
+                live = {name: each for name, each in self._decoders.items() if not each.protocol.ending}
+                self._decoders = live | {model: stream}
+        return stream
+
+    async def _back_off(self, error: TokendError, failures: int, deadline: float) -> None:
+        """Waits until the next try. Raises the error if there should be none."""
+        self.connections.check_usable()
+        if isinstance(error, Unavailable):
+            self.connections.note_failure()
+        await self.backend.sleep(retries.delay(error, failures, self._max_retries, deadline - monotonic()))
+
+    async def _probe(self, model: str, deadline: float) -> TokendError | None:
+        """Some proxies pass on only the reset of a refused stream. A unary call gets the reason."""
+        request, now = self._requests.decode((), True, model), monotonic()
+        with contextlib.suppress(TokendError):
+            try:
+                method, deadline = (
+                    self.connections.pick(now).unary("Decode"),
+                    min(deadline, now + DISCOVERY_TIMEOUT),
+                )
+                await self.backend.unary(method, request, now, deadline, self._headers)
+            except errors.WRONG_SETTINGS as refusal:
+                return refusal
+        return None
+
+    async def _discover(self, discovery: Discovery) -> None:
+        reply = None
+        with contextlib.suppress(StopIteration):
+            while True:
+                method, reply, now = discovery.send(reply).unary("GetInfo"), None, monotonic()
+                with contextlib.suppress(TokendError):
+                    reply = await self.backend.unary(method, b"", now, now + DISCOVERY_TIMEOUT, self._headers)
