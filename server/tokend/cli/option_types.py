@@ -51,26 +51,20 @@ def read_token(path: Path | None) -> str | None:
     return token and token.strip()
 
 
-def flags_of(group: Any) -> Callable[[Command], Command]:
-    def add_flags(command: Command) -> Command:
-        for field in reversed(dataclasses.fields(group)):
-            kind = (
-                Size
-                if field.name.endswith("_bytes")
-                else click.IntRange
-                if field.type is int
-                else click.FloatRange
-            )
-            command = click.option(
-                f"--{field.name.replace('_', '-')}",
-                type=kind(min=field.metadata["minimum"]),
-                metavar="SIZE" if kind is Size else "N",
-                default=field.default,
-                help=field.metadata["help"],
-            )(command)
-        return command
+def flags_of(group: Any) -> list[click.Option]:
+    return [_flag_of(field) for field in dataclasses.fields(group)]
 
-    return add_flags
+
+def _flag_of(field: dataclasses.Field[Any]) -> click.Option:
+    is_size = field.name.endswith("_bytes")
+    kind = Size if is_size else click.IntRange if field.type is int else click.FloatRange
+    return click.Option(
+        [f"--{field.name.replace('_', '-')}"],
+        type=kind(min=field.metadata["minimum"]),
+        metavar="SIZE" if is_size else "N",
+        default=field.default,
+        help=field.metadata["help"],
+    )
 
 
 def take(group: type[Group], values: dict[str, Any]) -> Group:

@@ -7,11 +7,13 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
 
-from tokend.cli.option_types import FILE, Listed, file_mode, flags_of, read_token, take
+from tokend.cli.grouped_command import GroupedCommand
+from tokend.cli.option_types import Listed, read_token, take
+from tokend.cli.serve_flags import GROUPS, HINTS
 from tokend.errors import StartupError
 from tokend.process import host
 from tokend.process.listeners import Listeners
@@ -33,47 +35,8 @@ from tokend.transport.rpc import server as grpc_server
 logger = logging.getLogger(__name__)
 
 
-@click.command(short_help="Run the server.")
+@click.command(cls=GroupedCommand, groups=GROUPS, hints=HINTS, short_help="Run the server.")
 @click.argument("sources", metavar="[[NAME=]SOURCE]...", nargs=-1, type=Listed(), envvar="TOKEND_MODELS")
-@click.option(
-    "--listen",
-    type=Listed(),
-    multiple=True,
-    default=["127.0.0.1:50051"],
-    metavar="ADDR",
-    help="For gRPC; repeatable.",
-)
-@click.option("--http", default="127.0.0.1:8080", metavar="ADDR", help="For HTTP routes, health and metrics.")
-@click.option(
-    "--monitor", metavar="ADDR", help="A further address with only health and metrics, without TLS."
-)
-@click.option(
-    "--workers", type=click.IntRange(1, 1024), metavar="N", show_default="one per CPU", help="Processes."
-)
-@click.option("--engine", type=click.Choice(get_args(EngineChoice)), default="auto", help="Force an engine.")
-@click.option(
-    "--chat-template",
-    type=Listed(),
-    multiple=True,
-    metavar="[NAME=]FILE",
-    help="A Jinja template in place of a model's own, or of every model's; repeatable.",
-)
-@click.option("--escape-content", is_flag=True, help="Escape chat content, unless a request says otherwise.")
-@click.option(
-    "--tls-cert", type=FILE, help="The certificate chain, as PEM. Turns TLS on for both transports."
-)
-@click.option("--tls-key", type=FILE, help="Its private key, as PEM.")
-@click.option("--tls-client-ca", type=FILE, help="Require client certificates signed by this CA.")
-@click.option("--token-file", type=FILE, help="Require this bearer token. TOKEND_TOKEN can hold it instead.")
-@click.option("--socket-mode", type=file_mode, default="660", metavar="MODE", help="For unix socket files.")
-@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
-@click.option(
-    "--log-format", type=click.Choice(["auto", "json", "text"]), default="auto", help="auto: by terminal."
-)
-@click.option("--log-requests", is_flag=True, help="Log every request, not only failures. Never its text.")
-@flags_of(Limits)
-@flags_of(Tuning)
-@flags_of(Lifecycle)
 def serve(sources: tuple[str, ...], **flags: Any) -> None:
     """Serve tokenizers over gRPC and HTTP.
 

@@ -1,0 +1,87 @@
+"""The flags of `tokend serve`, under the headings of its help and of docs/configuration.md."""
+
+from typing import get_args
+
+from click import Choice, IntRange, Option
+
+from tokend.cli.option_types import FILE, Listed, file_mode, flags_of
+from tokend.process.settings import Lifecycle
+from tokend.scheduling.limits import Limits, Tuning
+from tokend.text.engine_choice import EngineChoice
+
+GROUPS = {
+    "Models": [
+        Option(["--engine"], type=Choice(get_args(EngineChoice)), default="auto", help="Force an engine."),
+        Option(
+            ["--chat-template"],
+            type=Listed(),
+            multiple=True,
+            metavar="[NAME=]FILE",
+            help="A Jinja template in place of a model's own, or of every model's; repeatable.",
+        ),
+        Option(
+            ["--escape-content"], is_flag=True, help="Escape chat content, unless a request says otherwise."
+        ),
+    ],
+    "Addresses": [
+        Option(
+            ["--listen"],
+            type=Listed(),
+            multiple=True,
+            default=["127.0.0.1:50051"],
+            metavar="ADDR",
+            help="For gRPC; repeatable.",
+        ),
+        Option(
+            ["--http"], default="127.0.0.1:8080", metavar="ADDR", help="For HTTP routes, health and metrics."
+        ),
+        Option(
+            ["--monitor"], metavar="ADDR", help="A further address with only health and metrics, without TLS."
+        ),
+        Option(
+            ["--socket-mode"], type=file_mode, default="660", metavar="MODE", help="For unix socket files."
+        ),
+    ],
+    "Processes": [
+        Option(
+            ["--workers"], type=IntRange(1, 1024), metavar="N", show_default="one per CPU", help="Processes."
+        ),
+        *flags_of(Lifecycle),
+    ],
+    "Limits": flags_of(Limits),
+    "Batching and caching": flags_of(Tuning),
+    "Access": [
+        Option(
+            ["--tls-cert"], type=FILE, help="The certificate chain, as PEM. Turns TLS on for both transports."
+        ),
+        Option(["--tls-key"], type=FILE, help="Its private key, as PEM."),
+        Option(["--tls-client-ca"], type=FILE, help="Require client certificates signed by this CA."),
+        Option(
+            ["--token-file"], type=FILE, help="Require this bearer token. TOKEND_TOKEN can hold it instead."
+        ),
+    ],
+    "Logs": [
+        Option(["--log-level"], type=Choice(["debug", "info", "warning", "error"]), default="info"),
+        Option(
+            ["--log-format"], type=Choice(["auto", "json", "text"]), default="auto", help="auto: by terminal."
+        ),
+        Option(
+            ["--log-requests"], is_flag=True, help="Log every request, not only failures. Never its text."
+        ),
+    ],
+}
+
+_AS_AN_ARGUMENT = "give the model as an argument: tokend serve [NAME=]SOURCE"
+_AS_AN_ADDRESS = "write --listen HOST:PORT for gRPC, or --http HOST:PORT"
+
+# Flags that people bring from other servers and from tokend's other commands.
+HINTS = {
+    **dict.fromkeys(
+        ["--model", "-m", "--models", "--model-id", "--model-path", "--source", "--tokenizer"],
+        _AS_AN_ARGUMENT,
+    ),
+    **dict.fromkeys(["--host", "--port", "--address"], _AS_AN_ADDRESS),
+    "--served-model-name": "name a model in its argument: tokend serve NAME=SOURCE",
+    "--revision": "add it to the Hub id: tokend serve ORG/MODEL@REVISION",
+    **dict.fromkeys(["--api-key", "--token"], "put the token in TOKEND_TOKEN, or in a file for --token-file"),
+}
