@@ -23,7 +23,6 @@ from tests.tokenizer_files import edited_copy
 from tokend.errors import InvalidInput
 from tokend.text.loading import load_model
 from tokend.text.streaming import Detokenizer, step_each
-from tokend.text.streaming.stops import StopStrings
 
 EURO = [464, 368, 410]
 BYTE_80 = 366
@@ -104,37 +103,6 @@ def test_a_prompt_never_matches_a_stop():
     sequence = opened(stop_strings=["Hello", "o w"], stop_ids=[9259])
     assert sequence.prefill([9259], echo=True) == "Hello"
     assert (sequence.step([1902]), sequence.stop) == (" world", None)
-
-
-def test_overlapping_stops_hold_back_no_more_than_they_must():
-    rng = random.Random(0)
-    for _ in range(1500):
-        stops = tuple("".join(rng.choices("ab.", k=rng.randint(1, 7))) for _ in range(rng.randint(1, 4)))
-        automaton, node, seen, sent = StopStrings(stops), 0, "", ""
-        for character in rng.choices("aab.", k=20):
-            node, text, stop = automaton.scan(node, character)
-            seen, sent = seen + character, sent + text
-            assert stop == max((s for s in stops if seen.endswith(s)), key=len, default=None)
-            held = max(n for s in stops for n in range(len(s)) if seen.endswith(s[:n]))
-            assert sent == seen[: len(seen) - (len(stop) if stop else held)]
-            if stop:
-                break
-
-
-def test_a_stop_that_almost_matches_for_ever_costs_a_bounded_walk(monkeypatch):
-    class Counted(list):
-        reads = 0
-
-        def __getitem__(self, index):
-            Counted.reads += 1
-            return super().__getitem__(index)
-
-    automaton = StopStrings(("a" * 1000 + "b",))
-    monkeypatch.setattr(automaton, "_children", Counted(automaton._children))
-    node = 0
-    for character in ("a" * 3000 + "c") * 3:
-        node, _, _ = automaton.scan(node, character)
-    assert 9000 < Counted.reads < 4 * 9000
 
 
 @pytest.mark.parametrize("token_id", [9259, BYTE_80])

@@ -1,17 +1,17 @@
 """Opens sequences for one model."""
 
-import functools
 from collections import abc
 
 from tokend.errors import InvalidInput
 from tokend.text.model import Model
 from tokend.text.streaming.chain import Chain, NotStreamable
 from tokend.text.streaming.generation import Generation
-from tokend.text.streaming.pieces import Pieces
-from tokend.text.streaming.stops import StopStrings
+from tokend.text.streaming.stops import NO_STOP_STRINGS, StopStrings
+from tokend.text.streaming.token_decoder import TokenDecoder
 
-# A frontend uses a few sets of stop strings over and over.
-_stop_strings = functools.lru_cache(maxsize=32)(StopStrings)
+# What Python spends on a sequence and its decoder state, and on a stop id in a set.
+_SEQUENCE_BYTES = 768
+_STOP_ID_BYTES = 160
 
 
 class Detokenizer:
@@ -22,7 +22,12 @@ class Detokenizer:
         except NotStreamable as reason:
             self._refusal = f"model {model.name} cannot be decoded as a stream: {reason}; use Decode instead"
         else:
-            self._pieces = {skip: Pieces(model, chain, skip) for skip in (False, True)}
+            self._decoders = {skip: TokenDecoder(model, chain, skip) for skip in (False, True)}
+
+    @staticmethod
+    def memory_to_open(stop_strings: abc.Sequence[str] = (), stop_ids: abc.Sequence[int] = ()) -> int:
+        """At most how many bytes a sequence with these stops takes for as long as it is open."""
+        return _SEQUENCE_BYTES + StopStrings.memory_for(stop_strings) + _STOP_ID_BYTES * len(stop_ids)
 
     def open(
         self,
@@ -37,5 +42,5 @@ class Detokenizer:
             raise InvalidInput(self._refusal)
         if not all(stop_strings):
             raise InvalidInput("a stop string is empty, so it would match before any text; leave it out")
-        pieces = self._pieces[skip_special_tokens]
-        return Generation(pieces, _stop_strings(tuple(stop_strings)), frozenset(stop_ids), checkpoint)
+        stops = StopStrings(stop_strings) if stop_strings else NO_STOP_STRINGS
+        return Generation(self._decoders[skip_special_tokens], stops, frozenset(stop_ids), checkpoint)

@@ -12,6 +12,7 @@ from typing import Any
 
 import tokenizers
 
+from tokend.text.byte_level import token_to_bytes
 from tokend.text.spec import Json
 
 REPLACEMENT = "\ufffd"
@@ -22,12 +23,7 @@ _CLEAN_UPS = (
 )  # fmt: skip
 # The library parses the two digits as a number, so it takes a plus sign too.
 _BYTE_TOKEN = re.compile(r"<0x([+0-9A-Fa-f][0-9A-Fa-f])>")
-_PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE_BYTES)))
-}
-_LETTER_OF = {byte: letter for letter, byte in _BYTE_OF.items()}
-_ONE_MARK_PER_BYTE = dict.fromkeys(range(0xDC80, 0xDD00), REPLACEMENT)
+_SURROGATES_TO_REPLACEMENT = dict.fromkeys(range(0xDC80, 0xDD00), REPLACEMENT)
 
 
 class Stage:
@@ -127,11 +123,7 @@ class _Utf8(Stage):
 
 class ByteLevel(_Utf8):
     def feed(self, state: bytes, token: str) -> tuple[bytes, str]:
-        try:
-            data = bytes([_BYTE_OF[character] for character in token])
-        except KeyError:
-            data = token.encode()
-        return _whole_characters(state + data, "replace")
+        return _whole_characters(state + token_to_bytes(token), "replace")
 
     def flush(self, state: bytes) -> str:
         return state.decode(errors="replace")
@@ -145,7 +137,7 @@ class ByteFallback(_Utf8):
         if not (byte := _BYTE_TOKEN.fullmatch(token)):
             return b"", self.flush(state) + token
         state, text = _whole_characters(state + bytes([int(byte[1], 16)]), "surrogateescape")
-        return state, text.translate(_ONE_MARK_PER_BYTE)
+        return state, text.translate(_SURROGATES_TO_REPLACEMENT)
 
     def flush(self, state: bytes) -> str:
         return REPLACEMENT * len(state)
@@ -154,11 +146,6 @@ class ByteFallback(_Utf8):
 def _whole_characters(data: bytes, errors: str) -> tuple[bytes, str]:
     text, used = codecs.utf_8_decode(data, errors, False)
     return data[used:], text
-
-
-def spell_as_bytes(text: str) -> str:
-    """The token that ByteLevel reads as `text`."""
-    return "".join([_LETTER_OF[byte] for byte in text.encode()])
 
 
 def clean_up(token: str) -> str:

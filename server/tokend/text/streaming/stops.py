@@ -1,74 +1,115 @@
-"""Finds stop strings in text that arrives in pieces, with an Aho-Corasick automaton.
+"""Finds stop strings in text that arrives in pieces.
 
-A node stands for the longest end of the text that is the start of a stop string, which is exactly the text
-to hold back. So a sequence needs only a node's number, and a character costs amortised constant time.
+A sequence holds back the longest end of its text that is the start of a stop string. Where that end
+begins only ever moves forward, so a character costs, amortised, two binary searches: one for a stop that
+ends at it, and one for a stop that starts at it. They compare UTF-8, for which Python uses `memcmp`.
+An Aho-Corasick automaton would take hundreds of bytes, and a microsecond to build, for each stop character.
 """
 
-import re
-from collections import deque
+import sys
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Sequence
 
-ROOT = 0
+# What Python spends on a set of stop strings, and on each one besides its text.
+_SET_BYTES = 1536
+_STOP_BYTES = 768
 
 
 class StopStrings:
-    def __init__(self, stops: tuple[str, ...]) -> None:
-        self.strings = stops
-        self._children: list[dict[str, int]] = [{}]
-        # Each node's text, as a stop string and how much of it.
-        self._prefixes = [("", 0)]
-        # The longest stop string that each node's text ends with.
-        self._matches: list[str | None] = [None]
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.strings = tuple(stops)
+        self._sorted = sorted([stop.encode() for stop in stops])
+        # Without those that end with another, so that a text's only candidate is its neighbour in the order.
+        self._reversed: list[bytes] = []
+        for backwards in sorted([stop[::-1] for stop in self._sorted]):
+            if not (self._reversed and backwards.startswith(self._reversed[-1])):
+                self._reversed.append(backwards)
+        self._first_bytes = bytes([stop[0] for stop in self._sorted])
+        self._last_bytes = bytes([stop[0] for stop in self._reversed])
+        self._lasts = frozenset([stop[-1] for stop in stops])
+        self._by_first: dict[str, list[str]] = {}
         for stop in stops:
-            self._insert(stop)
-        self._fallbacks = [ROOT] * len(self)
-        self._link()
-        # Text in which this finds nothing leads from the root to the root, and need not be scanned.
-        self.may_start = re.compile("|".join(map(_opening, stops)) or "(?!)").search
+            self._by_first.setdefault(stop[0], []).append(stop)
+        # Two characters, because the first alone is often a space and would match most tokens.
+        self._prefixes = frozenset([stop[:2] for stop in stops])
+        self.firsts = frozenset(self._by_first)
+        self._last_nodes: dict[str, int] = {}
 
-    def __len__(self) -> int:
-        return len(self._children)
+    @staticmethod
+    def memory_for(stops: Sequence[str]) -> int:
+        """At most what the stop strings take, with the text that a sequence can hold back for them."""
+        sizes = [sys.getsizeof(stop) + 2 * len(stop.encode()) for stop in stops]
+        return _SET_BYTES + _STOP_BYTES * len(sizes) + sum(sizes) + max(sizes) if sizes else 0
 
-    def held(self, node: int) -> str:
-        stop, length = self._prefixes[node]
-        return stop[:length]
+    def may_start(self, text: str) -> bool:
+        """False proves that no stop string starts in `text`."""
+        first = ""
+        for character in text:
+            if first and (first + character in self._prefixes or first in self._prefixes):
+                return True
+            first = character if character in self.firsts else ""
+        return first != ""
 
-    def scan(self, node: int, text: str) -> tuple[int, str, str | None]:
-        """The next node, the text that is now safe to send, and the first stop string to be completed."""
-        if node == ROOT and not self.may_start(text):
-            return ROOT, text, None
-        held = self.held(node)
+    def scan(self, held: str, text: str) -> tuple[str, str, str | None]:
+        """The text to hold back, the text that is now safe to send, and the first stop to be completed."""
+        if not held and self.firsts.isdisjoint(text):
+            return "", text, None
         unsent = held + text
-        for end, character in enumerate(text, len(held) + 1):
-            node = self._follow(node, character)
-            if stop := self._matches[node]:
-                return ROOT, unsent[: end - len(stop)], stop
-        return node, unsent[: len(unsent) - self._prefixes[node][1]], None
+        data = unsent.encode()
+        if not self._lasts.isdisjoint(text) and (ended := self._through_first_stop(data, len(text.encode()))):
+            stop = max(filter(ended.endswith, self.strings), key=len)
+            return "", ended.removesuffix(stop), stop
+        for start, byte in enumerate(data):
+            if byte in self._first_bytes:
+                tail = data[start:]
+                if self._sorted[bisect_left(self._sorted, tail, 0, len(self._sorted) - 1)].startswith(tail):
+                    return (tail.decode(), data[:start].decode(), None) if start else (unsent, "", None)
+        return "", unsent, None
 
-    def _follow(self, node: int, character: str) -> int:
-        while node != ROOT and character not in self._children[node]:
-            node = self._fallbacks[node]
-        return self._children[node].get(character, ROOT)
+    def _through_first_stop(self, data: bytes, new_bytes: int) -> str:
+        """The text up to the end of the first stop that ends in the last `new_bytes`, or nothing."""
+        backwards = data[::-1]
+        for after in reversed(range(new_bytes)):
+            if backwards[after] in self._last_bytes:
+                head = backwards[after:]
+                if head.startswith(self._reversed[bisect_right(self._reversed, head) - 1]):
+                    return head[::-1].decode()
+        return ""
 
-    def _insert(self, stop: str) -> None:
-        node = ROOT
-        for length, character in enumerate(stop, 1):
-            node = self._children[node].setdefault(character, len(self))
-            if node == len(self):
-                self._children.append({})
-                self._prefixes.append((stop, length))
-                self._matches.append(None)
-        self._matches[node] = stop
+    # A checkpoint names the held text by its node in a trie of the stop strings, numbered in the order of
+    # insertion. Each string adds a run of nodes that ends with its own, so the trie need not be built.
 
-    def _link(self) -> None:
-        waiting = deque(self._children[ROOT].values())
-        while waiting:
-            parent = waiting.popleft()
-            for character, node in self._children[parent].items():
-                fallback = self._fallbacks[node] = self._follow(self._fallbacks[parent], character)
-                self._matches[node] = self._matches[node] or self._matches[fallback]
-                waiting.append(node)
+    def node_of(self, held: str) -> int:
+        for stop in self._by_first.get(held[:1], ()):
+            if stop.startswith(held):
+                return (self._last_nodes or self._number_nodes())[stop] - len(stop) + len(held)
+        return 0
+
+    def held_at(self, node: int) -> str | None:
+        """None if there is no such node."""
+        if node == 0:
+            return ""
+        for stop, last in (self._last_nodes or self._number_nodes()).items():
+            if node <= last:
+                return stop[: len(stop) - (last - node)]
+        return None
+
+    def _number_nodes(self) -> dict[str, int]:
+        """The highest node once each string is in."""
+        earlier: list[str] = []
+        last = 0
+        for stop in self.strings:
+            index = bisect_left(earlier, stop)
+            neighbours = earlier[max(index - 1, 0) : index + 1]
+            last += len(stop) - max([_common_prefix(stop, other) for other in neighbours], default=0)
+            self._last_nodes.setdefault(stop, last)
+            insort(earlier, stop)
+        return self._last_nodes
 
 
-def _opening(stop: str) -> str:
-    """Two characters, because the first alone is often a space and would match most tokens."""
-    return re.escape(stop[0]) + (rf"(?:{re.escape(stop[1])}|\Z)" if len(stop) > 1 else "")
+NO_STOP_STRINGS = StopStrings(())
+
+
+def _common_prefix(one: str, other: str) -> int:
+    """Its length, by binary search, so that the characters are compared in C."""
+    return bisect_right(range(1, len(one) + 1), False, key=lambda end: not other.startswith(one[:end]))

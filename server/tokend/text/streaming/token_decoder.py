@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 
+from tokend.text.byte_level import bytes_to_token
 from tokend.text.engine import pack_ids
 from tokend.text.model import Model
 from tokend.text.streaming.chain import Chain, State
-from tokend.text.streaming.stages import REPLACEMENT, spell_as_bytes
+from tokend.text.streaming.stages import REPLACEMENT
 
 # Ids taken from the middle of a text may open with the last three bytes of a character. They read as three
 # U+FFFD at most, so a fourth one, or any other character, shows that the start no longer matters.
 FULL_CONTEXT = 4
 
 
-class Pieces:
+class TokenDecoder:
     def __init__(self, model: Model, chain: Chain, skip_special_tokens: bool) -> None:
         self.chain = chain
         self.bos_ids = {*model.prefix_ids[:1], model.special_ids.get("bos_token")}
@@ -44,7 +45,7 @@ class Pieces:
                 texts.append(text)
         return state, "".join(texts)
 
-    def skim(self, state: State, ids: Sequence[int]) -> tuple[State, str]:
+    def read_tail(self, state: State, ids: Sequence[int]) -> tuple[State, str]:
         """The state that `read` gives, from only the tail of `ids` that decides it, and that tail's text."""
         size = 8
         while size < len(ids):
@@ -59,7 +60,7 @@ class Pieces:
         if token and token_id in self._added:
             # A byte-level model takes an added token literally, unless its vocabulary has the token too.
             [alone] = self._engine.decode([pack_ids([token_id])], skip_special_tokens=False)
-            return spell_as_bytes(token) if alone == token.encode() else token
+            return bytes_to_token(alone) if alone == token.encode() else token
         return token
 
 
