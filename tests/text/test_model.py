@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import tokenizers
 from hypothesis import given, settings
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from tests.tokenizer_files import EVERY_FAMILY, model, reference
 from tokend.errors import InvalidInput
 from tokend.text.engine import pack_ids, view_ids
+from tokend.text.model import Model
 from tokend.text.tasks import EncodeOptions
 
 FRAGMENTS = st.sampled_from(
@@ -41,6 +44,24 @@ def test_truncation_never_drops_the_added_specials():
     assert (view_ids(result.ids).tolist(), result.truncated) == ([2], True)
     [error] = model("demo").encode([b"Hello world"], EncodeOptions(max_tokens=0))
     assert "adds 1 special tokens" in str(error)
+
+
+@pytest.mark.parametrize(("side", "kept"), [("left", slice(-2, None)), ("right", slice(2))])
+@pytest.mark.parametrize("name", ["demo", "gemma4"])
+def test_a_slice_spares_nothing(name, side, kept):
+    options = {"return_tokens": True, "offsets": "bytes"}
+    [whole] = model(name).encode([b"one, two, three"], EncodeOptions(**options))
+    options |= {"max_tokens": 2, "truncation_side": side, "truncation": "slice"}
+    [cut] = model(name).encode([b"one, two, three"], EncodeOptions(**options))
+    assert (cut.count, cut.truncated, cut.tokens) == (2, True, whole.tokens[kept])
+    assert view_ids(cut.ids) == view_ids(whole.ids)[kept]
+    assert memoryview(cut.offsets).cast("Q") == memoryview(whole.offsets).cast("Q")[kept]
+
+
+@pytest.mark.parametrize("field", [f for f in EncodeOptions.__struct_fields__ if "special_tokens" not in f])
+def test_no_option_can_take_the_fast_path(field):
+    with mock.patch.object(Model, "apply_options", return_value="applied"):
+        assert model("demo").encode([b"a"], EncodeOptions(**{field: "set"})) == ["applied"]
 
 
 @pytest.mark.parametrize("engine", ["auto", "library"])

@@ -3,11 +3,13 @@
 import json
 import random
 import subprocess
+from unittest import mock
 
 import pytest
 
 from tests.tokenizer_files import edited_copy, folder, model, provided
 from tokend.errors import InvalidInput
+from tokend.text import offsets as offsets_module
 from tokend.text.loading import load_model
 from tokend.text.tasks import EncodeOptions
 
@@ -36,8 +38,27 @@ WORDS = [
         "<0x41>",
         "\0",
     ],
-    *[" ", "  ", "\n", "\n\n", "\t", "\r\n", "\u00a0", "<b>", "<s>", "<bos>", "<|im_end|>", "<|endoftext|>"],
+    *[
+        " ",
+        "  ",
+        "\n",
+        "\n\n",
+        "\t",
+        "\r\n",
+        "\u00a0",
+        "<b>",
+        "<s>",
+        "<bos>",
+        "<|turn>",
+        "<|im_end|>",
+        "<|endoftext|>",
+    ],
 ]
+LENGTHS = {
+    "chars": len,
+    "bytes": lambda text: len(text.encode()),
+    "utf16": lambda text: len(text.encode("utf-16-le")) // 2,
+}
 METASPACE = {"type": "Metaspace", "replacement": "▁", "split": False}
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True}
 ROBERTA = {"type": "RobertaProcessing", "sep": ["<|endoftext|>", 50256], "cls": ["<|endoftext|>", 50256]}
@@ -61,18 +82,20 @@ def encode(loaded, text, **options):
 
 def assert_offsets_match(loaded, location):
     rng = random.Random(0)
-    texts = ["", *WORDS, *("".join(rng.choices(WORDS, k=rng.randrange(2, 10))) for _ in range(500))]
+    texts = ["", *WORDS, *("".join(rng.choices(WORDS, k=rng.randrange(2, 10))) for _ in range(300))]
     job = json.dumps([str(location / "tokenizer.json"), texts]).encode()
     output = subprocess.check_output([provided("TOKEND_TEST_REFERENCE_PYTHON"), "-c", REFERENCE], input=job)
     for text, (ids, offsets) in zip(texts, json.loads(output), strict=True):
-        encoded = encode(loaded, text, offsets="chars")
-        assert spans(encoded) == [tuple(span) for span in offsets], text
-        assert memoryview(encoded.ids).cast("I").tolist() == ids, text
-        in_bytes = [tuple(len(text[:bound].encode()) for bound in span) for span in offsets]
-        assert spans(encode(loaded, text, offsets="bytes")) == in_bytes, text
+        assert memoryview(encode(loaded, text).ids).cast("I").tolist() == ids, text
+        # Chunks of a few ids end inside characters, and beside added tokens and prepended spaces.
+        for chunk_ids in (offsets_module.CHUNK_IDS, rng.randint(1, 4)):
+            with mock.patch.object(offsets_module, "CHUNK_IDS", chunk_ids):
+                for unit, length in LENGTHS.items():
+                    expected = [tuple(length(text[:bound]) for bound in span) for span in offsets]
+                    assert spans(encode(loaded, text, offsets=unit)) == expected, (text, unit, chunk_ids)
 
 
-@pytest.mark.parametrize("name", ["demo", "gemma3", "mistral", "qwen3", "gptoss", "gpt2"])
+@pytest.mark.parametrize("name", ["demo", "gemma4", "gemma3", "mistral", "qwen3", "gptoss", "gpt2"])
 def test_real_tokenizers(name):
     assert_offsets_match(model(name), folder(name))
 

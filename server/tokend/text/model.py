@@ -1,16 +1,24 @@
 """A loaded tokenizer: its engine, and the request options that every engine shares."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from tokend.errors import InvalidInput
-from tokend.text.engine import ID_BYTES, Engine, view_ids
+from tokend.text.engine import ID_BYTES, Engine
 from tokend.text.offsets import OffsetFinder
 from tokend.text.spec import AddedToken, Json
 from tokend.text.tasks import Encoded, EncodeOptions, OffsetUnit
+from tokend.text.vocabulary import Vocabulary
 
 _SPAN_BYTES = 2 * ID_BYTES
+# The options that an engine meets by itself. Any other, a new one included, goes through `apply_options`.
+_ENGINE_OPTIONS = frozenset(
+    EncodeOptions(add_special_tokens=add, split_special_tokens=split)
+    for add in (False, True)
+    for split in (False, True)
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +60,7 @@ class Model:
             split_special_tokens=options.split_special_tokens,
             threads=threads,
         )
-        if options.max_tokens is None and not (
-            options.count_only or options.return_tokens or options.offsets
-        ):
+        if options in _ENGINE_OPTIONS:
             return [Encoded(ids, len(ids) // ID_BYTES) if isinstance(ids, bytes) else ids for ids in results]
         return [
             self.apply_options(text, ids, options) if isinstance(ids, bytes) else ids
@@ -77,12 +83,16 @@ class Model:
         if options.count_only:
             encoded.ids = b""
         elif options.return_tokens:
-            encoded.tokens = [self.engine.token(token_id) or "" for token_id in view_ids(encoded.ids)]
+            encoded.tokens = self.vocabulary.tokens(encoded.ids)
         return encoded
 
     @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.engine, self.pipeline, self.added_tokens)
+
+    @cached_property
     def _offset_finder(self) -> OffsetFinder:
-        return OffsetFinder(self.engine, self.pipeline, self.added_tokens)
+        return OffsetFinder(self.vocabulary, self.pipeline)
 
     def _added_around(self, options: EncodeOptions) -> tuple[int, int]:
         return (len(self.prefix_ids), len(self.suffix_ids)) if options.add_special_tokens else (0, 0)
@@ -90,11 +100,16 @@ class Model:
     def _offsets(self, text: bytes, ids: bytes, unit: OffsetUnit, options: EncodeOptions) -> bytes:
         """The post-processor's ids are nowhere in the text, so each gets (0, 0)."""
         before, after = self._added_around(options)
-        spans = self._offset_finder.find(text, ids[before * ID_BYTES : len(ids) - after * ID_BYTES], unit)
-        return bytes(before * _SPAN_BYTES) + spans + bytes(after * _SPAN_BYTES)
+        own_ids = memoryview(ids)[before * ID_BYTES : len(ids) - after * ID_BYTES]
+        # Unlike a join, this never holds the result twice.
+        spans = io.BytesIO()
+        spans.write(bytes(before * _SPAN_BYTES))
+        spans.writelines(self._offset_finder.find(text, own_ids, unit))
+        spans.write(bytes(after * _SPAN_BYTES))
+        return spans.getvalue()
 
     def _truncate(self, encoded: Encoded, limit: int, options: EncodeOptions) -> None:
-        before, after = self._added_around(options)
+        before, after = self._added_around(options) if options.truncation == "tokenizer" else (0, 0)
         if limit < before + after:
             raise InvalidInput(
                 f"cannot truncate to {limit} ids, as the model adds {before + after} special tokens; "

@@ -5,128 +5,150 @@ offsets are sums of lengths. Every call checks the spelling against the text, an
 A token that holds part of a character spans the whole character.
 """
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokend.errors import InvalidInput
-from tokend.text.engine import Engine
-from tokend.text.spec import AddedToken, Json, steps_of
+from tokend.text.spec import Json, steps_of
 from tokend.text.tasks import OffsetUnit
+from tokend.text.vocabulary import METASPACE, Vocabulary
 
 Indices = NDArray[np.integer[Any]]
 
-_SPACE_MARK = "▁".encode()
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# Byte-level vocabularies write printable bytes as themselves, and the rest from U+0100 up.
-_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_TO_LATIN1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+# The work on an id takes some 200 bytes, so a long text is done this many ids at a time.
+CHUNK_IDS = 8192
+
+_MAX_CHARACTER_BYTES = 4
 _TRIMMED = "Ġ \t\n\v\f\r\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
     map(chr, range(0x2000, 0x200B))
+)
+_MISMATCH = (
+    "the tokens do not spell the text, because the tokenizer normalized it (with NFC, for "
+    "example), dropped whitespace or met an unknown character"
 )
 
 
 class OffsetFinder:
-    def __init__(self, engine: Engine, pipeline: Json, added_tokens: Sequence[AddedToken]) -> None:
-        self._engine = engine
-        self._added = {token.id: token for token in added_tokens}
-        steps = [*steps_of(pipeline, "normalizer"), *steps_of(pipeline, "pre_tokenizer")]
-        kinds = {step.get("type") for step in steps}
-        model = pipeline["model"]
-        self._byte_level = "ByteLevel" in kinds
-        self._byte_fallback = bool(model.get("byte_fallback"))
-        marks_spaces = any("▁" in (step.get("content"), step.get("replacement")) for step in steps)
-        # Old files name no type.
-        is_bpe = model["type"] == "BPE" if "type" in model else "dropout" in model
-        self._supported = (
-            is_bpe
-            and not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"))
-            and self._byte_level != marks_spaces
-        )
-        self._always_prepends = "Prepend" in kinds
-        self._may_prepend = self._always_prepends or any(map(_prepends_if_absent, steps))
+    def __init__(self, vocabulary: Vocabulary, pipeline: Json) -> None:
+        self._vocabulary = vocabulary
         self._trimmers = [step for step in steps_of(pipeline, "post_processor") if step.get("trim_offsets")]
-        # Filled as ids turn up: spelling all of Gemma's would take a second.
-        self._spellings = np.empty(engine.vocab_size, object)
-        self._lengths = np.full(engine.vocab_size, -1, np.int32)
-        self._padding = np.zeros((engine.vocab_size, 2), np.int32)
-        self._is_added = np.zeros(engine.vocab_size, np.bool_)
-        self._is_added[list(self._added)] = True
+        # Filled as ids turn up: all of Gemma's would take a second.
+        self._bytes = np.empty(vocabulary.size, object)
+        self._lengths = np.full(vocabulary.size, -1, np.int32)
+        self._padding = np.zeros((vocabulary.size, 2), np.int32)
+        self._is_added = np.zeros(vocabulary.size, np.bool_)
+        self._is_added[list(vocabulary.added)] = True
 
-    def find(self, text: bytes, packed_ids: bytes, unit: OffsetUnit) -> bytes:
-        """A start and an end for each id of `text`. The post-processor's ids must be left out."""
-        if not self._supported:
+    def find(self, text: bytes, packed_ids: memoryview, unit: OffsetUnit) -> Iterator[bytes]:
+        """A packed start and end for each id of `text`, in chunks. Leave out the post-processor's ids."""
+        if not self._vocabulary.is_lossless:
             raise _refusal("they exist only for Gemma-style and byte-level BPE tokenizers")
-        ids = np.frombuffer(packed_ids, "<u4").astype(np.intp)
-        self._learn(ids)
-        # Spaces and their marks share tokens. Making both spaces moves bytes, but not characters.
-        plain = text if self._byte_level else text.replace(_SPACE_MARK, b" ")
-        spellings, lengths = self._spellings[ids].tolist(), self._lengths[ids]
-        if self._may_prepend:
-            self._remove_prepended_spaces(plain, ids, spellings, lengths)
-        if b"".join(spellings) != plain:
-            raise _refusal(
-                "the tokens do not spell the text, because the tokenizer normalized it (with NFC, for "
-                "example), dropped whitespace or met an unknown character"
-            )
-        spans = np.empty((len(ids), 2), np.int64)
-        ends = lengths.cumsum()
-        spans[:, 0] = ends - lengths
-        # A prepended space that is a token of its own spans the character after it.
-        spans[:, 1] = np.maximum(ends, spans[:, 0] + 1)
-        if not plain.isascii():
-            characters_begun = _begins_character(plain).cumsum(dtype=np.int32)
-            spans[:, 0] = characters_begun[spans[:, 0]] - 1
-            spans[:, 1] = characters_begun[spans[:, 1] - 1]
-        for trimmer in self._trimmers:
-            _trim(spans, self._padding[ids], keep_first_space=trimmer.get("add_prefix_space", True))
-        if unit == "bytes" and not text.isascii():
-            spans = np.append(np.flatnonzero(_begins_character(text)), len(text))[spans]
-        return spans.astype("<u4").tobytes()
+        cursor = _Cursor(text, self._vocabulary.has_metaspace, unit)
+        all_ids = np.frombuffer(packed_ids, "<u4")
+        for start in range(0, len(all_ids), CHUNK_IDS):
+            ids = all_ids[start : start + CHUNK_IDS].astype(np.intp)
+            self._fill_tables(ids)
+            tokens, lengths = self._bytes[ids].tolist(), self._lengths[ids]
+            if self._vocabulary.may_prepend:
+                follows_added = start == 0 or bool(self._is_added[all_ids[start - 1]])
+                self._remove_prepended_spaces(cursor, ids, follows_added, tokens, lengths)
+            spans = cursor.advance(b"".join(tokens), lengths)
+            for trimmer in self._trimmers:
+                _trim(spans, self._padding[ids], keep_first_space=trimmer.get("add_prefix_space", True))
+            yield cursor.in_units(spans).astype("<u4").tobytes()
+        if cursor.position != len(cursor.text):
+            raise _refusal(_MISMATCH)
 
-    def _learn(self, ids: Indices) -> None:
+    def _fill_tables(self, ids: Indices) -> None:
         for token_id in set(ids[self._lengths[ids] < 0].tolist()):
-            added = self._added.get(token_id)
-            token = added.content if added else self._engine.token(token_id) or ""
-            spelling = self._spellings[token_id] = self._spell(token, is_added=added is not None)
+            data = self._bytes[token_id] = self._vocabulary.bytes_of(token_id)
             if self._trimmers:
+                added = self._vocabulary.added.get(token_id)
+                token = added.content if added else self._vocabulary.token(token_id)
                 kept = len(token.lstrip(_TRIMMED)), len(token.rstrip(_TRIMMED))
                 self._padding[token_id] = len(token) - kept[0], len(token) - kept[1]
             # Last, since it tells other threads that the rest is there.
-            self._lengths[token_id] = len(spelling)
-
-    def _spell(self, token: str, is_added: bool) -> bytes:
-        if self._byte_level:
-            return token.encode() if is_added else token.translate(_TO_LATIN1).encode("latin-1", "ignore")
-        if self._byte_fallback and not is_added and (byte := _BYTE_TOKEN.fullmatch(token)):
-            return bytes.fromhex(byte[1])
-        return token.encode().replace(_SPACE_MARK, b" ")
+            self._lengths[token_id] = len(data)
 
     def _remove_prepended_spaces(
-        self, text: bytes, ids: Indices, spellings: list[bytes], lengths: Indices
+        self, cursor: "_Cursor", ids: Indices, follows_added: bool, tokens: list[bytes], lengths: Indices
     ) -> None:
         """Some pipelines put a space before the text, and again after each added token."""
-        is_added = self._is_added[ids]
-        if self._always_prepends and any(self._added[i].normalized for i in set(ids[is_added].tolist())):
+        is_added, always = self._is_added[ids], self._vocabulary.always_prepends
+        if always and any(self._vocabulary.added[i].normalized for i in set(ids[is_added].tolist())):
             raise _refusal("the text has an added token that the tokenizer matches after normalizing")
-        firsts = np.flatnonzero(~is_added & np.append(True, is_added)[:-1])
-        starts = (lengths.cumsum() - lengths)[firsts]
+        firsts = np.flatnonzero(~is_added & np.append(follows_added, is_added)[:-1])
+        starts = (lengths.cumsum() - lengths)[firsts] + cursor.position
         removed = 0
         for index, start in zip(firsts.tolist(), starts.tolist(), strict=True):
-            is_prepended = self._always_prepends or not text.startswith(b" ", start - removed)
-            if is_prepended and spellings[index].startswith(b" "):
-                spellings[index] = spellings[index][1:]
+            is_prepended = always or not cursor.text.startswith(b" ", start - removed)
+            if is_prepended and tokens[index].startswith(b" "):
+                tokens[index] = tokens[index][1:]
                 lengths[index] -= 1
                 removed += 1
 
 
-def _prepends_if_absent(step: Json) -> bool:
-    if step.get("type") == "Metaspace":
-        return bool(step.get("prepend_scheme") != "never")
-    return bool(step.get("add_prefix_space"))
+class _Cursor:
+    """Moves through a text a chunk of tokens at a time, counting its characters and the caller's units."""
+
+    def __init__(self, original: bytes, has_metaspace: bool, unit: OffsetUnit) -> None:
+        self._original, self._unit = original, unit
+        # Spaces and metaspaces share tokens. Making both spaces moves bytes, but not characters.
+        self.text = original.replace(METASPACE, b" ") if has_metaspace else original
+        self.position = 0
+        # Where the character at `position` starts: in the bytes of `text`, in characters and in units.
+        self._byte = self._character = self._units = 0
+        # The last chunk's first character, and the unit at which each of its characters starts.
+        # With one unit for each character, the first stands for all.
+        self._first = 0
+        self._starts: Indices | int = 0
+
+    def advance(self, data: bytes, lengths: Indices) -> Indices:
+        """The spans, in characters, of the next tokens, whose text is `data`."""
+        if not self.text.startswith(data, self.position):
+            raise _refusal(_MISMATCH)
+        ends = lengths.cumsum() + (self.position - self._byte)
+        spans = np.empty((len(ends), 2), np.int64)
+        spans[:, 0] = ends - lengths
+        # A prepended space that is a token of its own spans the character after it.
+        spans[:, 1] = np.maximum(ends, spans[:, 0] + 1)
+        self.position += len(data)
+        window = self.text[self._byte : self.position + _MAX_CHARACTER_BYTES]
+        self._first, self._starts = self._character, self._unit_starts(window)
+        passed = passed_bytes = self.position - self._byte
+        if not window.isascii():
+            # The added byte stands for the end of the text.
+            begun = _begins_character(window + b"\0").cumsum(dtype=np.int32)
+            spans[:, 0] = begun[spans[:, 0]] - 1
+            spans[:, 1] = begun[spans[:, 1] - 1]
+            passed = int(begun[passed_bytes]) - 1
+            passed_bytes = int(begun.searchsorted(begun[passed_bytes]))
+        self._byte += passed_bytes
+        self._character += passed
+        self._units = self._units + passed if isinstance(self._starts, int) else int(self._starts[passed])
+        spans += self._first
+        return spans
+
+    def in_units(self, spans: Indices) -> Indices:
+        """Converts the spans that `advance` last gave."""
+        if isinstance(self._starts, int):
+            return spans + (self._starts - self._first)
+        return self._starts[spans - self._first]
+
+    def _unit_starts(self, window: bytes) -> Indices | int:
+        if self._unit == "bytes" and len(self.text) < len(self._original):
+            window = self._original[self._units : self._units + len(window) * len(METASPACE)]
+        if self._unit == "chars" or window.isascii():
+            return self._units
+        starts = np.flatnonzero(_begins_character(window + b"\0"))
+        if self._unit == "utf16":
+            # A character of four bytes is a surrogate pair.
+            is_pair = np.frombuffer(window, np.uint8)[starts[:-1]] >= 0xF0
+            starts = np.append(0, (is_pair + 1).cumsum())
+        return starts + self._units
 
 
 def _begins_character(text: bytes) -> NDArray[np.bool_]:

@@ -4,17 +4,21 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-OffsetUnit = Literal["bytes", "chars"]
+OffsetUnit = Literal["bytes", "chars", "utf16"]
 
 
 class EncodeOptions(Struct, frozen=True, gc=False):
     add_special_tokens: bool = True
     split_special_tokens: bool = False
     max_tokens: int | None = None
+    # The end that loses ids.
     truncation_side: Literal["left", "right"] = "right"
     count_only: bool = False
     return_tokens: bool = False
     offsets: OffsetUnit | None = None
+    # The tokenizer spares the ids that its post-processor adds. A slice, as vLLM makes once a request
+    # names a side, spares nothing.
+    truncation: Literal["tokenizer", "slice"] = "tokenizer"
 
 
 class Chat(Struct, gc=False):
