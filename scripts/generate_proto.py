@@ -22,7 +22,7 @@ def wire_twin(contract: str) -> str:
     twin = twin.replace("repeated fixed32 ", "bytes ").replace("string text = ", "bytes text = ")
     twin = re.sub(r"string (\w*json) = ", r"bytes \1 = ", twin)
     # A tagged request or answer stays serialized, so a stream and a unary call share their code.
-    twin = re.sub(r"Encode\w+ (encode|chat) = ", r"bytes \1 = ", twin)
+    twin = re.sub(r"\w+(?:Request|Response) (encode|chat|render) = ", r"bytes \1 = ", twin)
     # The texts of a stream step are short, and wanted as str at both ends.
     return re.sub(r"(message EncodeBatchRequest \{[^}]*?repeated )string", r"\1bytes", twin)
 

@@ -11,7 +11,7 @@ from tokend_client.channels import Tls
 from tokend_client.decode_protocol import Operation, SequenceState
 from tokend_client.dispatcher import Dispatcher
 from tokend_client.ids import Ids, pack_ids, pack_run, pack_step, prompt_attempts
-from tokend_client.requests import ChatOptions, EncodeOptions, Json, Requests
+from tokend_client.requests import Api, ChatOptions, EncodeOptions, Json, RenderOptions, Requests
 from tokend_client.results import Encoding, ServerInfo
 
 if TYPE_CHECKING or sys.version_info >= (3, 11):
@@ -117,6 +117,34 @@ class Client:
         """`add_generation_prompt` is true by default, unless `continue_final_message` is set."""
         request = self._requests.encode_chat(messages, tools, add_generation_prompt, model, options)
         return results.read_chat(self._dispatcher.call("EncodeChat", request, timeout, request_id))
+
+    def render(
+        self,
+        body: Json | str | bytes,
+        api: Api = "chat",
+        model: str | None = None,
+        *,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        **options: "Unpack[RenderOptions]",
+    ) -> Encoding:
+        """The ids that vLLM would use for a whole request. `model` and the options replace the body's."""
+        request = self._requests.render(body, api, model, options)
+        return results.read_prompt(self._dispatcher.call("Render", request, timeout, request_id))
+
+    def render_prompts(
+        self,
+        body: Json | str | bytes,
+        api: Api = "completions",
+        model: str | None = None,
+        *,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        **options: "Unpack[RenderOptions]",
+    ) -> list[Encoding]:
+        """As `render`, for a body that may have several prompts."""
+        request = self._requests.render(body, api, model, options)
+        return results.read_prompts(self._dispatcher.call("Render", request, timeout, request_id))
 
     def decode(
         self,

@@ -18,7 +18,7 @@ from tokend_client.proto import wire_pb2 as wire
 from tokend_client.protocol import Call, Resend, StreamProtocol
 
 # The methods that a stream can carry, each with its field in TaggedRequest and in TaggedResponse.
-TAGGED_FIELDS = {"Encode": "encode", "EncodeChat": "chat"}
+TAGGED_FIELDS = {"Encode": "encode", "EncodeChat": "chat", "Render": "render"}
 # A longer request gains nothing by sharing, and would hold up the others on its way out.
 MAX_REQUEST_BYTES = 16 << 10
 # A message takes half of a backlog, so that the server starts on it while the client builds the next.

@@ -12,6 +12,7 @@ from tokend_client.ids import Ids, pack_ids
 from tokend_client.proto import wire_pb2 as wire
 
 Json = Mapping[str, Any]
+Api = Literal["chat", "completions", "messages", "responses"]
 
 
 class EncodeOptions(TypedDict, total=False):
@@ -25,17 +26,26 @@ class EncodeOptions(TypedDict, total=False):
     offsets: Literal["bytes", "chars"] | None
 
 
-class ChatOptions(EncodeOptions, total=False):
-    # False by default: the template writes its own.
+class RenderOptions(EncodeOptions, total=False):
+    # For a chat, false by default: the template writes its own.
     add_special_tokens: bool
-    continue_final_message: bool
-    # Further template variables, such as {"enable_thinking": False}.
-    template_args: Json | None
     # Keep text in messages and tools from becoming control tokens. The default is the server's.
     escape_content: bool | None
     return_text: bool
 
 
+class ChatOptions(RenderOptions, total=False):
+    continue_final_message: bool
+    # Further template variables, such as {"enable_thinking": False}.
+    template_args: Json | None
+
+
+_APIS = {
+    "chat": wire.API_CHAT,
+    "completions": wire.API_COMPLETIONS,
+    "messages": wire.API_MESSAGES,
+    "responses": wire.API_RESPONSES,
+}
 _ENUMS: dict[str, dict[str | None, int]] = {
     "truncation_side": {"left": wire.TRUNCATION_SIDE_LEFT, "right": wire.TRUNCATION_SIDE_RIGHT},
     "offsets": {
@@ -118,6 +128,27 @@ class Requests:
             request.add_generation_prompt = flag(add_generation_prompt, "add_generation_prompt")
         return b"".join([*_message_fields(messages), request.SerializeToString()])
 
+    def render(self, body: Json | str | bytes, api: Api, model: str | None, render_options: Json) -> bytes:
+        if api not in _APIS:
+            raise InvalidArgument(f"api cannot be {api!r}; choose from {list(_APIS)}")
+        data = utf8(body, "the body") if isinstance(body, str) else body
+        data = data if isinstance(data, bytes | bytearray | memoryview) else _json(data, "the body")
+        if not model and not isinstance(self._fingerprint, str):
+            model = _model_named_in(data)
+        name, pin = self.choose(model)
+        options = dict(render_options)
+        rest = wire.RenderRequest(
+            api=_APIS[api],
+            model=model,
+            default_model=name,
+            fingerprint=pin,
+            escape_content=options.pop("escape_content", None),
+            return_text=options.pop("return_text", False),
+            options=_options(options.pop("add_special_tokens", None), options) if options else None,
+        )
+        header = field_header(wire.RenderRequest.BODY_FIELD_NUMBER, len(data))
+        return b"".join([header, data, rest.SerializeToString()])
+
     def decode(self, ids: Ids, skip_special_tokens: bool, model: str | None) -> bytes:
         name, pin = self.choose(model)
         return wire.DecodeRequest(
@@ -156,6 +187,14 @@ def flag(value: bool, name: str) -> bool:
             "pass a model as model=, and several texts to encode_batch (text pairs are not supported)"
         )
     return value if value is None else bool(value)
+
+
+def _model_named_in(body: bytes | bytearray | memoryview) -> str | None:
+    """Only to choose among pinned fingerprints. The server says what is wrong with a bad body."""
+    with contextlib.suppress(ValueError, RecursionError, AttributeError):
+        if isinstance(name := json.loads(bytes(body)).get("model"), str):
+            return name
+    return None
 
 
 def _message_fields(messages: Iterable[Json]) -> list[bytes]:

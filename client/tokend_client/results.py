@@ -80,6 +80,8 @@ class ModelInfo:
     max_length: int | None
     aliases: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # Whether a chat's tools reach the prompt.
+    uses_tools: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,18 @@ def read_chat(data: bytes) -> Encoding:
         )
     reply = wire.EncodeChatResponse.FromString(data)
     return Encoding(reply.encoding, reply.text.decode() or None)
+
+
+def read_prompts(data: bytes) -> list[Encoding]:
+    reply = wire.RenderResponse.FromString(data)
+    return [Encoding(prompt, reply.text.decode() or None) for prompt in reply.prompts]
+
+
+def read_prompt(data: bytes) -> Encoding:
+    first, *others = read_prompts(data)
+    if others:
+        raise errors.InvalidArgument(f"the body has {1 + len(others)} prompts; use render_prompts for it")
+    return first
 
 
 def read_text(data: bytes) -> str:
@@ -148,6 +162,7 @@ def read_info(data: bytes) -> ServerInfo:
             model.max_length or None,
             list(model.aliases),
             list(model.warnings),
+            model.uses_tools,
         )
         for model in reply.models
     ]

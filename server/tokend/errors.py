@@ -50,6 +50,14 @@ class InvalidInput(RequestError):
     status = Status.INVALID_ARGUMENT
 
 
+class BadField(InvalidInput):
+    """`field` is at the top level of a body. `where` may be a longer path, such as `input[2].role`."""
+
+    def __init__(self, field: str, fault: str, where: str = "") -> None:
+        super().__init__(f"{where or field} {fault}")
+        self.field = field
+
+
 class OverLimit(InvalidInput):
     """The request is larger than a flag allows."""
 

@@ -17,12 +17,25 @@ class OffsetUnit(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OFFSET_UNIT_UNSPECIFIED: _ClassVar[OffsetUnit]
     OFFSET_UNIT_BYTES: _ClassVar[OffsetUnit]
     OFFSET_UNIT_CHARS: _ClassVar[OffsetUnit]
+
+class Api(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    API_UNSPECIFIED: _ClassVar[Api]
+    API_CHAT: _ClassVar[Api]
+    API_COMPLETIONS: _ClassVar[Api]
+    API_MESSAGES: _ClassVar[Api]
+    API_RESPONSES: _ClassVar[Api]
 TRUNCATION_SIDE_UNSPECIFIED: TruncationSide
 TRUNCATION_SIDE_RIGHT: TruncationSide
 TRUNCATION_SIDE_LEFT: TruncationSide
 OFFSET_UNIT_UNSPECIFIED: OffsetUnit
 OFFSET_UNIT_BYTES: OffsetUnit
 OFFSET_UNIT_CHARS: OffsetUnit
+API_UNSPECIFIED: Api
+API_CHAT: Api
+API_COMPLETIONS: Api
+API_MESSAGES: Api
+API_RESPONSES: Api
 
 class EncodeOptions(_message.Message):
     __slots__ = ("add_special_tokens", "split_special_tokens", "max_tokens", "truncation_side", "count_only", "return_tokens", "offsets")
@@ -144,6 +157,34 @@ class EncodeChatResponse(_message.Message):
     text: str
     def __init__(self, encoding: _Optional[_Union[EncodeResponse, _Mapping]] = ..., text: _Optional[str] = ...) -> None: ...
 
+class RenderRequest(_message.Message):
+    __slots__ = ("body", "model", "options", "fingerprint", "api", "default_model", "escape_content", "return_text")
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    API_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_MODEL_FIELD_NUMBER: _ClassVar[int]
+    ESCAPE_CONTENT_FIELD_NUMBER: _ClassVar[int]
+    RETURN_TEXT_FIELD_NUMBER: _ClassVar[int]
+    body: bytes
+    model: str
+    options: EncodeOptions
+    fingerprint: str
+    api: Api
+    default_model: str
+    escape_content: bool
+    return_text: bool
+    def __init__(self, body: _Optional[bytes] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodeOptions, _Mapping]] = ..., fingerprint: _Optional[str] = ..., api: _Optional[_Union[Api, str]] = ..., default_model: _Optional[str] = ..., escape_content: bool = ..., return_text: bool = ...) -> None: ...
+
+class RenderResponse(_message.Message):
+    __slots__ = ("prompts", "text")
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[EncodeResponse]
+    text: str
+    def __init__(self, prompts: _Optional[_Iterable[_Union[EncodeResponse, _Mapping]]] = ..., text: _Optional[str] = ...) -> None: ...
+
 class EncodeStreamRequest(_message.Message):
     __slots__ = ("requests", "cancel")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -153,18 +194,20 @@ class EncodeStreamRequest(_message.Message):
     def __init__(self, requests: _Optional[_Iterable[_Union[TaggedRequest, _Mapping]]] = ..., cancel: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TaggedRequest(_message.Message):
-    __slots__ = ("tag", "encode", "chat", "timeout_ms", "request_id")
+    __slots__ = ("tag", "encode", "chat", "render", "timeout_ms", "request_id")
     TAG_FIELD_NUMBER: _ClassVar[int]
     ENCODE_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
+    RENDER_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     tag: int
     encode: EncodeRequest
     chat: EncodeChatRequest
+    render: RenderRequest
     timeout_ms: int
     request_id: str
-    def __init__(self, tag: _Optional[int] = ..., encode: _Optional[_Union[EncodeRequest, _Mapping]] = ..., chat: _Optional[_Union[EncodeChatRequest, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, tag: _Optional[int] = ..., encode: _Optional[_Union[EncodeRequest, _Mapping]] = ..., chat: _Optional[_Union[EncodeChatRequest, _Mapping]] = ..., render: _Optional[_Union[RenderRequest, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class EncodeStreamResponse(_message.Message):
     __slots__ = ("responses",)
@@ -173,16 +216,18 @@ class EncodeStreamResponse(_message.Message):
     def __init__(self, responses: _Optional[_Iterable[_Union[TaggedResponse, _Mapping]]] = ...) -> None: ...
 
 class TaggedResponse(_message.Message):
-    __slots__ = ("tag", "encode", "chat", "error")
+    __slots__ = ("tag", "encode", "chat", "error", "render")
     TAG_FIELD_NUMBER: _ClassVar[int]
     ENCODE_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    RENDER_FIELD_NUMBER: _ClassVar[int]
     tag: int
     encode: EncodeResponse
     chat: EncodeChatResponse
     error: Error
-    def __init__(self, tag: _Optional[int] = ..., encode: _Optional[_Union[EncodeResponse, _Mapping]] = ..., chat: _Optional[_Union[EncodeChatResponse, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+    render: RenderResponse
+    def __init__(self, tag: _Optional[int] = ..., encode: _Optional[_Union[EncodeResponse, _Mapping]] = ..., chat: _Optional[_Union[EncodeChatResponse, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., render: _Optional[_Union[RenderResponse, _Mapping]] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
     __slots__ = ("ids", "model", "skip_special_tokens", "fingerprint")
@@ -336,7 +381,7 @@ class GetInfoResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[ModelInfo, _Mapping]]] = ..., limits: _Optional[_Mapping[str, int]] = ..., version: _Optional[str] = ..., workers: _Optional[int] = ..., worker: _Optional[int] = ..., server_id: _Optional[str] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "vocab_size", "special_ids", "engine", "engine_reason", "fingerprint", "has_chat_template", "max_length", "all_special_ids", "full_fingerprint", "aliases", "warnings")
+    __slots__ = ("name", "vocab_size", "special_ids", "engine", "engine_reason", "fingerprint", "has_chat_template", "max_length", "all_special_ids", "full_fingerprint", "aliases", "warnings", "uses_tools")
     class SpecialIdsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -356,6 +401,7 @@ class ModelInfo(_message.Message):
     FULL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    USES_TOOLS_FIELD_NUMBER: _ClassVar[int]
     name: str
     vocab_size: int
     special_ids: _containers.ScalarMap[str, int]
@@ -368,4 +414,5 @@ class ModelInfo(_message.Message):
     full_fingerprint: str
     aliases: _containers.RepeatedScalarFieldContainer[str]
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., special_ids: _Optional[_Mapping[str, int]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., fingerprint: _Optional[str] = ..., has_chat_template: bool = ..., max_length: _Optional[int] = ..., all_special_ids: _Optional[_Iterable[int]] = ..., full_fingerprint: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    uses_tools: bool
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., special_ids: _Optional[_Mapping[str, int]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., fingerprint: _Optional[str] = ..., has_chat_template: bool = ..., max_length: _Optional[int] = ..., all_special_ids: _Optional[_Iterable[int]] = ..., full_fingerprint: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., uses_tools: bool = ...) -> None: ...

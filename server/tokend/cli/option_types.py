@@ -1,6 +1,8 @@
 """Flag values that click does not know, and flags made from a dataclass's fields."""
 
+import contextlib
 import dataclasses
+import json
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -41,6 +43,13 @@ def file_mode(text: str) -> int:
     if not re.fullmatch(r"0?[0-7]{3}", text):
         raise ValueError(f"{text!r} is not a file mode; write three octal digits, such as 660")
     return int(text, 8)
+
+
+def template_arguments(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(arguments := json.loads(text), dict):
+            return arguments
+    raise ValueError(f'{text!r} is not a JSON object; write one such as {{"enable_thinking": false}}')
 
 
 def read_token(path: Path | None) -> str | None:

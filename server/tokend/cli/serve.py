@@ -27,6 +27,7 @@ from tokend.scheduling.worker_table import WorkerTable
 from tokend.text.engine_choice import EngineChoice
 from tokend.text.loading import load_model
 from tokend.text.model import Model
+from tokend.text.requests.settings import RenderSettings
 from tokend.text.sources import DEMO, Source, read_text_file
 from tokend.transport.access import Access, BearerToken, Tls
 from tokend.transport.http import app as http_app
@@ -58,7 +59,12 @@ def serve(sources: tuple[str, ...], **flags: Any) -> None:
         if flags["monitor"]:
             addresses["monitor"] = listeners.claim_http(flags["monitor"], monitor_only=True)
 
-        models = _load_models(sources or (DEMO,), flags["engine"], flags["chat_template"])
+        render_settings = RenderSettings(
+            flags["default_chat_template_kwargs"] or {},
+            flags["chat_template_content_format"],
+            flags["system_start_date"],
+        )
+        models = _load_models(sources or (DEMO,), flags["engine"], flags["chat_template"], render_settings)
         methods = (*grpc_server.METHODS, *http_app.METHODS)
         catalog = Catalog(models, methods, take(Limits, flags), take(Tuning, flags), worker_table)
         if exposed and access == Access():
@@ -94,7 +100,10 @@ def _access(
 
 
 def _load_models(
-    arguments: Sequence[str], engine: EngineChoice, template_flags: Sequence[str]
+    arguments: Sequence[str],
+    engine: EngineChoice,
+    template_flags: Sequence[str],
+    render_settings: RenderSettings,
 ) -> list[Model]:
     sources = [Source.parse(argument) for argument in arguments]
     [(name, uses)] = Counter(source.name for source in sources).most_common(1)
@@ -102,7 +111,12 @@ def _load_models(
         raise StartupError(f"{uses} models are called '{name}'; give each its own name, as NAME=SOURCE")
     templates = _read_templates(template_flags, [source.name for source in sources])
 
-    models = [load_model(source, engine, templates.get(source.name, templates.get(""))) for source in sources]
+    models = [
+        load_model(
+            source, engine, templates.get(source.name, templates.get("")), render_settings=render_settings
+        )
+        for source in sources
+    ]
     for source, model in zip(sources, models, strict=True):
         about = {"model": model.name, "engine": model.engine.name, "reason": model.engine_reason}
         logger.info("loaded", extra={**about, "fingerprint": model.fingerprint})

@@ -4,10 +4,11 @@ from typing import get_args
 
 from click import Choice, IntRange, Option
 
-from tokend.cli.option_types import FILE, Listed, file_mode, flags_of
+from tokend.cli.option_types import FILE, Listed, file_mode, flags_of, template_arguments
 from tokend.process.settings import Lifecycle
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.text.engine_choice import EngineChoice
+from tokend.text.requests.settings import ContentFormatChoice
 
 GROUPS = {
     "Models": [
@@ -21,6 +22,26 @@ GROUPS = {
         ),
         Option(
             ["--escape-content"], is_flag=True, help="Escape chat content, unless a request says otherwise."
+        ),
+    ],
+    "Request bodies": [
+        Option(
+            ["--default-chat-template-kwargs"],
+            type=template_arguments,
+            metavar="JSON",
+            help="Template arguments for requests that do not set them, as in vLLM.",
+        ),
+        Option(
+            ["--chat-template-content-format"],
+            type=Choice(get_args(ContentFormatChoice)),
+            default="auto",
+            help="Whether a template gets content as a string or as parts, as in vLLM.",
+        ),
+        Option(
+            ["--system-start-date"],
+            metavar="DATE",
+            show_default="today",
+            help="The date in gpt-oss's system message, as VLLM_SYSTEM_START_DATE pins it.",
         ),
     ],
     "Addresses": [

@@ -8,6 +8,7 @@ from tokend.scheduling.metrics import Metrics
 from tokend.text.chat import ChatEncoder, HistoryCache
 from tokend.text.engine import ID_BYTES
 from tokend.text.model import Model
+from tokend.text.requests.encoder import Request, RequestEncoder
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
 # The library's slowest pipelines take about this many times as long as the kernel's hardest text.
@@ -60,6 +61,22 @@ class EncodeChats(_Counted):
                 self._hits.add(result.cache_hit_bytes)
                 self._misses.add(result.cache_miss_bytes)
         self._cache_size.set(self._cache.size_bytes)
+
+
+class EncodeRequests:
+    """Whole request bodies, which are parsed here, on the lane's thread. They count as chats do."""
+
+    def __init__(self, encoder: RequestEncoder, chats: EncodeChats) -> None:
+        self.slowness = chats.slowness
+        self.encoder, self._chats = encoder, chats
+
+    def run(
+        self, items: list[Request], options: EncodeOptions, threads: int
+    ) -> Sequence[list[Encoded] | RequestError]:
+        return self.encoder.encode(items, options, threads)
+
+    def record(self, items: list[Request], results: Sequence[list[Encoded] | RequestError]) -> None:
+        self._chats.record([], [each for result in results if isinstance(result, list) for each in result])
 
 
 class DecodeSequences(_Counted):

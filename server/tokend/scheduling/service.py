@@ -10,12 +10,13 @@ from tokend.scheduling.budget import Budget
 from tokend.scheduling.calls import Call, CallLog
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.metrics import Metrics
-from tokend.scheduling.operations import DecodeSequences, EncodeChats, EncodeTexts
+from tokend.scheduling.operations import DecodeSequences, EncodeChats, EncodeRequests, EncodeTexts
 from tokend.scheduling.worker_table import WorkerTable
 from tokend.text.chat import ChatEncoder, HistoryCache
 from tokend.text.engine import ID_BYTES
 from tokend.text.json_input import JsonLimits
 from tokend.text.model import Model
+from tokend.text.requests.encoder import Request, RequestEncoder
 from tokend.text.streaming import Detokenizer
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
@@ -38,6 +39,10 @@ class Catalog:
         self.chat_encoders = [
             ChatEncoder(model, self.history, limits.max_render_bytes, json_limits) for model in models
         ]
+        self.request_encoders = [
+            RequestEncoder(model, chats, limits)
+            for model, chats in zip(models, self.chat_encoders, strict=True)
+        ]
         self.detokenizers = [Detokenizer(model) for model in models]
 
 
@@ -48,6 +53,7 @@ class Served:
     model: Model
     texts: EncodeTexts
     chats: EncodeChats
+    requests: EncodeRequests
     sequences: DecodeSequences
     detokenizer: Detokenizer
 
@@ -64,18 +70,19 @@ class Service:
         self.calls = CallLog(metrics, worker, log_requests)
         self.budget = Budget(self.limits.max_inflight_bytes, metrics.inflight_bytes.series(worker))
         self.batcher = Batcher(self.limits, catalog.tuning, self.budget, metrics, self.worker_table, worker)
-        self._served = {
-            model.name: Served(
+        self._served: dict[str, Served] = {}
+        for model, chat_encoder, request_encoder, detokenizer in zip(
+            self.models, catalog.chat_encoders, catalog.request_encoders, catalog.detokenizers, strict=True
+        ):
+            chats = EncodeChats(model, chat_encoder, catalog.history, metrics, worker)
+            self._served[model.name] = Served(
                 model,
                 EncodeTexts(model, metrics, worker),
-                EncodeChats(model, chat_encoder, catalog.history, metrics, worker),
+                chats,
+                EncodeRequests(request_encoder, chats),
                 DecodeSequences(model, metrics, worker),
                 detokenizer,
             )
-            for model, chat_encoder, detokenizer in zip(
-                self.models, catalog.chat_encoders, catalog.detokenizers, strict=True
-            )
-        }
         self._served |= {alias: self._served[model.name] for model in self.models for alias in model.aliases}
         self._served[""] = self._served[self.models[0].name]
 
@@ -95,6 +102,9 @@ class Service:
                 f"not {fingerprint[:64]!r}; serve the same tokenizer files everywhere, or update the pin"
             )
         return served
+
+    def uses_tools(self, model: Model) -> bool:
+        return self._served[model.name].requests.encoder.uses_tools
 
     def check_size(self, size: int) -> None:
         """Transports make these three checks early, before they build an object for each item."""
@@ -119,6 +129,11 @@ class Service:
     ) -> Job[Encoded | RequestError]:
         self.check_chat_length(len(chat.messages))
         return self.batcher.submit(served.chats, options, [chat], call.size, call.deadline)
+
+    def encode_request(
+        self, call: Call, served: Served, request: Request, options: EncodeOptions
+    ) -> Job[list[Encoded] | RequestError]:
+        return self.batcher.submit(served.requests, options, [request], call.size, call.deadline)
 
     def decode(
         self, call: Call, served: Served, sequences: Sequence[bytes], skip_special_tokens: bool

@@ -19,15 +19,15 @@ _ESCAPES_INSPECTED = 100_000
 _SLICE_BYTES = 128 << 10
 
 
-def parse_json(data: bytes, what: str, max_depth: int) -> Any:
+def parse_json(data: bytes | msgspec.Raw, what: str, max_depth: int) -> Any:
     """`what` names the input in errors. A scalar has depth 0, and `[[]]` has depth 2."""
-    data = data.removeprefix(codecs.BOM_UTF8)
+    data = data.removeprefix(codecs.BOM_UTF8) if isinstance(data, bytes) else data
     try:
         value = _decode(data)
     except RecursionError:
         raise _too_deep(what, max_depth) from None
     except ValueError as error:
-        raise InvalidInput(f"{what} {_fault(data, error)}") from None
+        raise InvalidInput(f"{what} {_fault(bytes(data), error)}") from None
     if _is_deeper(value, max_depth):
         raise _too_deep(what, max_depth)
     return value

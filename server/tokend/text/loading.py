@@ -12,6 +12,7 @@ from tokend.text.engine_choice import EngineChoice, choose_engine
 from tokend.text.fingerprint import fingerprints
 from tokend.text.library import LibraryEngine
 from tokend.text.model import Model
+from tokend.text.requests.settings import RenderSettings
 from tokend.text.sources import Source, read_files
 from tokend.text.spec import Spec, parse_object
 
@@ -19,24 +20,31 @@ logger = logging.getLogger(__name__)
 
 
 def load_model(
-    source: Source | str, engine: EngineChoice = "auto", chat_template: str | None = None
+    source: Source | str,
+    engine: EngineChoice = "auto",
+    chat_template: str | None = None,
+    *,
+    render_settings: RenderSettings | None = None,
 ) -> Model:
     """`chat_template` is Jinja source that replaces the model's own templates."""
     override = None if chat_template is None else checked_override(chat_template)
     source = Source.parse(source) if isinstance(source, str) else source
     files = read_files(source.location)
     try:
-        return _build(source.name, Spec.parse(files), engine, override)
+        return _build(source.name, Spec.parse(files), engine, override, render_settings or RenderSettings())
     except StartupError as error:
         raise StartupError(f"{source.location}: {error}") from None
 
 
-def _build(name: str, spec: Spec, choice: EngineChoice, override: str | None) -> Model:
+def _build(
+    name: str, spec: Spec, choice: EngineChoice, override: str | None, render_settings: RenderSettings
+) -> Model:
     library = LibraryEngine(spec)
     engine, reason = choose_engine(spec, library, choice)
     prefix, suffix = _ids_around_text(library)
     special_tokens = _special_tokens(spec)
-    fingerprint, tokenizer_fingerprint = fingerprints(spec.files, [] if override is None else [override])
+    settings = ([] if override is None else [override]) + render_settings.changes()
+    fingerprint, tokenizer_fingerprint = fingerprints(spec.files, settings)
     model = Model(
         name=name,
         fingerprint=fingerprint,
@@ -57,6 +65,8 @@ def _build(name: str, spec: Spec, choice: EngineChoice, override: str | None) ->
         max_length=context_length(spec),
         chat_templates=read_templates(spec) if override is None else {"default": override},
         declared_controls=declared_controls(spec),
+        tokenizer_class=str(spec.config.get("tokenizer_class") or "PreTrainedTokenizerFast"),
+        render_settings=render_settings,
     )
     for discrepancy in find_discrepancies(model, spec):
         logger.warning(discrepancy, extra={"model": name})

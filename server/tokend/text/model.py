@@ -2,12 +2,13 @@
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tokend.errors import InvalidInput
 from tokend.text.engine import ID_BYTES, Engine
 from tokend.text.offsets import OffsetFinder
+from tokend.text.requests.settings import RenderSettings
 from tokend.text.spec import AddedToken, Json
 from tokend.text.tasks import Encoded, EncodeOptions, OffsetUnit
 from tokend.text.vocabulary import Vocabulary
@@ -50,6 +51,9 @@ class Model:
     aliases: tuple[str, ...] = ()
     # Why the ids may differ from an engine's.
     warnings: tuple[str, ...] = ()
+    # As the tokenizer's config names it.
+    tokenizer_class: str = ""
+    render_settings: RenderSettings = field(default_factory=RenderSettings)
 
     def encode(
         self, texts: Sequence[bytes], options: EncodeOptions, threads: int = 1

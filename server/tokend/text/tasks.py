@@ -31,6 +31,8 @@ class Chat(Struct, gc=False):
     template_args: dict[str, Any] | None = None
     escape_content: bool = False
     return_text: bool = False
+    # The messages are checked, and reach the template as they are.
+    is_prepared: bool = False
 
 
 class Encoded(Struct, gc=False):

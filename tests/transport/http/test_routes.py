@@ -1,9 +1,9 @@
-import asyncio
 import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import Raw
 
 from tests.serving import Server
 from tests.tokenizer_files import edited_copy, reference
@@ -11,7 +11,7 @@ from tests.transport.http.calling import CHAT, COMPLETION, HI, call, error_of, p
 from tokend.scheduling.limits import Limits
 from tokend.text import json_input
 from tokend.text.engine import view_ids
-from tokend.transport.http import parsing
+from tokend.text.requests import fields as raw_fields
 
 TEXT = 'Hello "wörld"\n€ 文字 😀'
 # Prints all that a template is given.
@@ -163,7 +163,7 @@ def test_messages_are_changed_as_vllm_changes_them(http):
         (turns(("system", f"{billing}\nS")), turns(("system", "S"))),
         (turns(("system", [billing, "S"])), turns(("system", "S"))),
         (turns(("tool", [{"type": "text", "text": "a"}, "b"])), turns(("tool", "a\nb"))),
-        ([{"role": "assistant", "refusal": "No"}], [{"role": "assistant", "refusal": "No", "content": "No"}]),
+        ([{"role": "assistant", "refusal": "No"}], turns(("assistant", "No"))),
     ]:
         assert seen_by_template(http, given_messages)["messages"] == expected
 
@@ -221,12 +221,11 @@ def test_a_field_is_refused_by_name(http, path, body, field):
         ("/tokenize", b'{"x": ' + b"[" * 100_000, "--max-json-depth"),
         (CHAT, b'{"messages": ' + b"[" * 70 + b"]" * 70 + b"}", "--max-json-depth"),
         (CHAT, b'{"messages": [' + b"{}," * 1_000_000 + b"{}]}", "--max-json-values"),
-        ("/tokenize", b'{"prompt": [' + b"[]," * 1_000_000 + b"[]]}", "--max-json-values"),
-        (COMPLETION, b'{"prompt": {"a": [' + b"[]," * 1_000_000 + b"[]]}}", "--max-json-values"),
+        (COMPLETION, b'{"prompt": ["", ' + b"[]," * 1_000_000 + b"[]]}", "--max-json-values"),
         (CHAT, {"messages": HI * 101}, "--max-chat-messages"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (CHAT, {"messages": [{"role": "pirate", "content": "a"}]}, "Roles are"),
-        (CHAT, {"messages": [7, {"role": "developer"}]}, "must be an object"),
+        (CHAT, {"messages": [7, {"role": "developer"}]}, "messages[0] is missing or wrong"),
         (CHAT, {"messages": HI, "continue_final_message": True, "add_generation_prompt": True}, "both"),
         (COMPLETION, {"prompt": [""] * 101}, "--max-batch-items"),
         (COMPLETION, {"prompt": [[1]] * 101}, "--max-batch-items"),
@@ -284,8 +283,9 @@ def test_requests_are_counted_by_route(server):
 )
 def test_slices_may_end_anywhere(numbers, texts, slice_bytes, indent):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parsing, "_SLICE_BYTES", slice_bytes)
+        patch.setattr(raw_fields, "_SLICE_BYTES", slice_bytes)
         patch.setattr(json_input, "_SLICE_BYTES", slice_bytes)
-        packed = asyncio.run(parsing.parse_ids(json.dumps(numbers, indent=indent).encode(), "ids", Limits()))
+        field = Raw(json.dumps(numbers, indent=indent).encode())
+        packed = b"".join(raw_fields.packed_ids(field, "ids", Limits()))
         assert view_ids(packed).tolist() == numbers
         assert sum(json_input.count_values(json.dumps(texts).encode())) == len(texts)

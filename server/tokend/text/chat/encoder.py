@@ -74,7 +74,7 @@ class ChatEncoder:
 
     def render(self, chat: Chat) -> str:
         """The prompt. Raises InvalidInput."""
-        template = self._template_for(chat).jinja
+        template = self.template(chat.tools is not None)
         return template.render(chat, template.variables(chat), self._max_render_bytes).decode()
 
     def encode(
@@ -99,9 +99,13 @@ class ChatEncoder:
         )
         return [self._finish(job, fresh, options) if isinstance(job, _Job) else job for job in jobs]
 
-    def _template_for(self, chat: Chat) -> _ModelTemplate:
+    def template(self, has_tools: bool) -> ChatTemplate:
+        """Raises InvalidInput if the model has none."""
+        return self._template_for(has_tools).jinja
+
+    def _template_for(self, has_tools: bool) -> _ModelTemplate:
         names = self._model.chat_templates
-        name = choose_template(names, has_tools=chat.tools is not None)
+        name = choose_template(names, has_tools)
         if name not in self._templates:
             absent = (
                 f"has no default chat template, only {sorted(names)}" if names else "has no chat template"
@@ -114,7 +118,7 @@ class ChatEncoder:
 
     def _start(self, chat: Chat, options: EncodeOptions) -> _Job | InvalidInput:
         try:
-            template = self._template_for(chat)
+            template = self._template_for(chat.tools is not None)
             variables = template.jinja.variables(chat)
             prompt = template.jinja.render(chat, variables, self._max_render_bytes)
             escaped = template.escaper.escape(chat, variables, prompt) if chat.escape_content else None

@@ -9,7 +9,7 @@ from tokend.text.json_input import ArgumentsParser, JsonLimits
 from tokend.text.spec import Json
 
 # The key that holds the text, by type of part.
-_TEXT_KEYS = {
+TEXT_KEYS = {
     "text": "text",
     "input_text": "text",
     "output_text": "text",
@@ -80,7 +80,7 @@ def _content(content: Any, where: str, content_format: ContentFormat) -> str | l
         raise InvalidInput(f"{where} must be a string, a list of text parts or null")
     parts = [_text_part(part, f"{where}[{index}]") for index, part in enumerate(content)]
     if content_format is ContentFormat.STRING:
-        return "\n".join(text for part in parts if (text := part[_TEXT_KEYS[part["type"]]]))
+        return "\n".join(text for part in parts if (text := part[TEXT_KEYS[part["type"]]]))
     return parts
 
 
@@ -90,21 +90,29 @@ def _text_part(part: Any, where: str) -> Json:
     if not isinstance(part, dict):
         raise InvalidInput(f'{where} must be an object such as {{"type": "text", "text": "..."}}')
     kind = str(part.get("type") or ("text" if "text" in part else next(iter(part), "text")))
-    if kind not in _TEXT_KEYS:
-        raise InvalidInput(
-            f"{where} has the type {kind[:40]!r}, and only text parts can be encoded: the ids of an image, "
-            "audio or video depend on the engine's processor, so send this chat to the engine"
-        )
-    text = part.get(_TEXT_KEYS[kind])
+    if kind not in TEXT_KEYS:
+        raise refuse_media(where, kind)
+    text = part.get(TEXT_KEYS[kind])
     if not isinstance(text, str):
-        raise InvalidInput(f"{where}.{_TEXT_KEYS[kind]} must be a string")
+        raise InvalidInput(f"{where}.{TEXT_KEYS[kind]} must be a string")
     # Templates know thinking parts by that name, and would skip the other aliases of text.
     return part if kind == "thinking" else part | {"type": "text", "text": text}
+
+
+def refuse_media(where: str, kind: str) -> InvalidInput:
+    return InvalidInput(
+        f"{where} has the type {kind[:40]!r}, and only text parts can be encoded: the ids of an image, "
+        "audio or video depend on the engine's processor, so send this chat to the engine"
+    )
 
 
 def _tool_calls(calls: Any, where: str, parser: ArgumentsParser) -> list[Json]:
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise InvalidInput(f"{where} must be a list of objects")
+    return with_parsed_arguments(calls, parser)
+
+
+def with_parsed_arguments(calls: list[Json], parser: ArgumentsParser) -> list[Json]:
     return [
         call | {"function": call["function"] | {"arguments": _arguments(call["function"], parser)}}
         if isinstance(call.get("function"), dict)

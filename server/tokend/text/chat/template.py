@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Template, nodes
 
 from tokend.errors import InvalidInput
-from tokend.text.chat.content_format import detect_formats
+from tokend.text.chat.content_format import detect_formats, loops_over_parts
 from tokend.text.chat.jinja.limits import RenderLimits, current_limits
 from tokend.text.chat.jinja.sandbox import SANDBOX, TemplateRefusal, compile_template, parse_template
 from tokend.text.chat.messages import check_tools, prepare_messages
@@ -38,12 +38,16 @@ class ChatTemplate:
         # What the template itself can write.
         self.own_text = "\0".join([*_literals(tree), *self._special_tokens_named(tree)])
         self._compiled = compile_template(parse_template(source))
+        self.loops_over_parts = loops_over_parts(tree)
         self._formats = detect_formats(tree, lambda messages: self._try(Chat(messages), messages))
 
     def variables(self, chat: Chat) -> Json:
         """Checks `chat`. Any number of renders from the result see the same values, the time included."""
         check_tools(chat.tools)
-        messages = prepare_messages(chat.messages, self._formats, self._json_limits)
+        if chat.is_prepared:
+            messages = list(chat.messages)
+        else:
+            messages = prepare_messages(chat.messages, self._formats, self._json_limits)
         if chat.continue_final_message:
             if chat.add_generation_prompt:
                 raise InvalidInput(

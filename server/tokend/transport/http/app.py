@@ -20,15 +20,8 @@ logger = logging.getLogger(__name__)
 
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 
-_ROUTES: dict[str, tuple[str, routes.Route]] = {
-    "/tokenize": ("POST", routes.tokenize),
-    "/detokenize": ("POST", routes.detokenize),
-    "/v1/completions/render": ("POST", routes.render_completion),
-    "/v1/chat/completions/render": ("POST", routes.render_chat),
-    "/v1/models": ("GET", routes.list_models),
-}
 # The values of the metrics' method label.
-METHODS = tuple(_ROUTES)
+METHODS = tuple(routes.ROUTES)
 
 # A larger reply goes out in pieces, as the caller reads, and counts against the budget meanwhile.
 _PIECE_BYTES = 64 * KIB
@@ -37,7 +30,7 @@ _PIECE_BYTES = 64 * KIB
 class App:
     def __init__(self, service: Service, access: Access, monitor_only: bool) -> None:
         self._service, self._token = service, access.token
-        self._routes = {} if monitor_only else _ROUTES
+        self._routes = {} if monitor_only else routes.ROUTES
         self._open_routes: dict[str, Callable[[], Reply]] = {
             "/metrics": lambda: Reply(service.metrics.render(), 200, CONTENT_TYPE_PLAIN_0_0_4.encode()),
             "/healthz": lambda: Reply(b"ok\n", 200, TEXT),
@@ -83,11 +76,11 @@ class App:
             service.calls.end(call, status_of(error))
             if isinstance(error, RequestError):
                 # A route's frame may hold the error, and that cycle would keep the body in memory.
-                return error_reply(error.with_traceback(None))
+                return error_reply(error.with_traceback(None), call.method)
             if not isinstance(error, Exception):
                 raise
             logger.error("an HTTP route failed", exc_info=error)
-            return error_reply(RequestError("tokend failed; see the server's log"))
+            return error_reply(RequestError("tokend failed; see the server's log"), call.method)
         service.calls.end(call, Status.OK)
         return reply
 

@@ -5,11 +5,9 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 import orjson
-from numpy.typing import NDArray
 
-from tokend.errors import InvalidInput, RequestError, UnknownModel
+from tokend.errors import BadField, InvalidInput, RequestError, UnknownModel
 
-Ids = NDArray[np.uint32]
 Header = tuple[bytes, bytes]
 
 JSON = b"application/json"
@@ -22,7 +20,18 @@ _ERROR_TYPES = {
     500: "InternalServerError",
     503: "ServiceUnavailableError",
 }
+# The one route whose errors have Anthropic's shape.
+COUNT_TOKENS = "/v1/messages/count_tokens"
+_ANTHROPIC_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 _ERROR_HEADERS = {401: ((b"www-authenticate", b"Bearer"),), 429: ((b"retry-after", b"1"),)}
+_ID = np.dtype(np.uint32)
 
 to_json = msgspec.json.Encoder().encode
 
@@ -34,12 +43,6 @@ class Reply(NamedTuple):
     headers: tuple[Header, ...] = ()
 
 
-class BadField(InvalidInput):
-    def __init__(self, field: str, fault: str) -> None:
-        super().__init__(f"{field} {fault}")
-        self.field = field
-
-
 class BadHttp(InvalidInput):
     """A caller's mistake for which HTTP has a more exact status than 400."""
 
@@ -48,18 +51,25 @@ class BadHttp(InvalidInput):
         self.http_status = http_status
 
 
-def as_array(packed: bytes) -> Ids:
-    return np.frombuffer(packed, np.uint32)
-
-
-def json_ids(ids: Ids) -> msgspec.Raw:
+def json_ids(packed: bytes) -> msgspec.Raw:
     """orjson prints straight from the buffer, with no Python ints."""
-    return msgspec.Raw(orjson.dumps(ids, option=orjson.OPT_SERIALIZE_NUMPY))
+    return msgspec.Raw(orjson.dumps(np.frombuffer(packed, _ID), option=orjson.OPT_SERIALIZE_NUMPY))
 
 
-def error_reply(error: RequestError) -> Reply:
+def json_spans(packed: bytes) -> msgspec.Raw:
+    spans = np.frombuffer(packed, _ID).reshape(-1, 2)
+    return msgspec.Raw(orjson.dumps(spans, option=orjson.OPT_SERIALIZE_NUMPY))
+
+
+def error_reply(error: RequestError, path: str = "") -> Reply:
     code = error.http_status if isinstance(error, BadHttp) else error.status.http_status
-    field = error.field if isinstance(error, BadField) else "model" if type(error) is UnknownModel else None
-    kind = _ERROR_TYPES.get(code, "BadRequestError")
-    body = to_json({"error": {"message": error.detail, "type": kind, "param": field, "code": code}})
+    if path == COUNT_TOKENS:
+        kind = _ANTHROPIC_ERROR_TYPES.get(code, "invalid_request_error")
+        body = to_json({"type": "error", "error": {"type": kind, "message": error.detail}})
+    else:
+        field = (
+            error.field if isinstance(error, BadField) else "model" if type(error) is UnknownModel else None
+        )
+        kind = _ERROR_TYPES.get(code, "BadRequestError")
+        body = to_json({"error": {"message": error.detail, "type": kind, "param": field, "code": code}})
     return Reply(body, code, JSON, _ERROR_HEADERS.get(code, ()))

@@ -1,13 +1,14 @@
 """EncodeStream: many tagged requests in each message, answered as they finish."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from tokend.errors import Cancelled, InvalidInput, RequestError, Status
+from tokend.errors import Cancelled, InvalidInput, RequestError, Status, checked
 from tokend.scheduling.batch import Job
 from tokend.scheduling.calls import Call
 from tokend.scheduling.service import Service
-from tokend.text.tasks import Encoded
 from tokend.transport.rpc import messages
 from tokend.transport.rpc.fields import in_parts
 from tokend.transport.rpc.stream import Context, Stream
@@ -20,12 +21,18 @@ _MAX_UNSENT_BYTES = 1 << 20
 # Replies are split here, well below the 4 MB that gRPC clients accept by default.
 _REPLY_BYTES = 1 << 20
 _TAG_BYTES = 16
+# By the name of its field in a tagged request and in the answer: how to submit it, and how to reply.
+_KINDS: dict[str, tuple[Callable[[Service, Call, bytes], Job[Any]], Callable[[Any], bytes]]] = {
+    "encode": (messages.submit_text, messages.encoding_reply),
+    "chat": (messages.submit_chat, messages.chat_reply),
+    "render": (messages.submit_body, messages.render_reply),
+}
 
 
 class EncodeStream(Stream):
     def __init__(self, service: Service, opening: Call, context: Context) -> None:
         super().__init__(service, opening, context)
-        self._jobs: dict[int, Job[Encoded | RequestError]] = {}
+        self._jobs: dict[int, Job[Any]] = {}
         self._replies: list[wire.EncodeStreamResponse] = []
         self._last_reply_bytes = self._unsent_bytes = 0
         self._closed = False
@@ -55,7 +62,7 @@ class EncodeStream(Stream):
 
     def _submit(self, tagged: wire.TaggedRequest) -> None:
         service, tag, kind = self._service, tagged.tag, tagged.WhichOneof("request")
-        data = tagged.encode or tagged.chat
+        data = getattr(tagged, kind) if kind else b""
         call = self._new_call(len(data))
         call.request_id = tagged.request_id or call.request_id
         if timeout_ms := tagged.timeout_ms:
@@ -64,32 +71,30 @@ class EncodeStream(Stream):
             service.check_size(call.size)
             if tag in self._jobs:
                 raise InvalidInput(f"tag {tag} belongs to a request that is still unanswered; use another")
-            if kind == "encode":
-                job = messages.submit_text(service, call, data)
-            elif kind == "chat":
-                job = messages.submit_chat(service, call, data)
-            else:
-                raise InvalidInput("a tagged request is empty; set encode or chat")
+            if not kind:
+                raise InvalidInput("a tagged request is empty; set encode, chat or render")
+            job = _KINDS[kind][0](service, call, data)
         except RequestError as error:
-            self._answer(tag, call, False, error)
+            self._answer(tag, call, "", error)
             return
         self._jobs[tag] = job
-        job.add_done_callback(partial(self._on_done, tag, call, kind == "chat"))
+        job.add_done_callback(partial(self._on_done, tag, call, kind))
 
-    def _on_done(self, tag: int, call: Call, is_chat: bool, job: Job[Encoded | RequestError]) -> None:
+    def _on_done(self, tag: int, call: Call, kind: str, job: Job[Any]) -> None:
         del self._jobs[tag]
+        result: bytes | RequestError
         try:
-            result = job.result()[0]
+            result = _KINDS[kind][1](checked(job.result()[0]))
         except asyncio.CancelledError:
             result = Cancelled("the caller cancelled the request")
         except RequestError as error:
-            result = error
+            result = error.with_traceback(None)
         if self._closed:
             self._service.calls.end(call, Status.CANCELLED)
         else:
-            self._answer(tag, call, is_chat, result)
+            self._answer(tag, call, kind, result)
 
-    def _answer(self, tag: int, call: Call, is_chat: bool, result: Encoded | RequestError) -> None:
+    def _answer(self, tag: int, call: Call, kind: str, result: bytes | RequestError) -> None:
         if not self._replies or self._last_reply_bytes >= _REPLY_BYTES:
             self._replies.append(wire.EncodeStreamResponse())
             self._last_reply_bytes = 0
@@ -97,12 +102,9 @@ class EncodeStream(Stream):
         answers = self._replies[-1].responses
         if isinstance(result, RequestError):
             status, size = result.status, answers.add(tag=tag, error=messages.error_reply(result)).ByteSize()
-        elif is_chat:
-            answers.add(tag=tag, chat=(data := messages.chat_reply(result)))
-            status, size = Status.OK, len(data) + _TAG_BYTES
         else:
-            answers.add(tag=tag, encode=(data := messages.encoding_reply(result)))
-            status, size = Status.OK, len(data) + _TAG_BYTES
+            setattr(answers.add(tag=tag), kind, result)
+            status, size = Status.OK, len(result) + _TAG_BYTES
         self._last_reply_bytes += size
         self._unsent_bytes += size
         self._service.budget.hold(size)

@@ -7,12 +7,15 @@ from itertools import accumulate, chain
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
+from msgspec import structs
 
 from tokend.errors import InvalidInput, RequestError
+from tokend.scheduling import render
 from tokend.scheduling.batch import Job
 from tokend.scheduling.calls import Call
 from tokend.scheduling.service import Service
 from tokend.text.json_input import count_values, parse_json
+from tokend.text.requests.bodies import PARSERS
 from tokend.text.tasks import Chat, Encoded, EncodeOptions, OffsetUnit
 from tokend.transport.rpc.fields import has_more_fields_than
 from tokend_client.framing import field_header
@@ -26,6 +29,13 @@ _IDS_FIELD = wire.EncodeResponse.IDS_FIELD_NUMBER
 _TEXT_DEFAULTS = EncodeOptions()
 _CHAT_DEFAULTS = EncodeOptions(add_special_tokens=False)
 _OFFSET_UNITS: dict[int, OffsetUnit] = {wire.OFFSET_UNIT_BYTES: "bytes", wire.OFFSET_UNIT_CHARS: "chars"}
+_APIS = {
+    wire.API_UNSPECIFIED: "chat",
+    wire.API_CHAT: "chat",
+    wire.API_COMPLETIONS: "completions",
+    wire.API_MESSAGES: "messages",
+    wire.API_RESPONSES: "responses",
+}
 
 
 def parse(kind: type[M], data: bytes) -> M:
@@ -55,7 +65,7 @@ def parse_with_ids(kind: type[M], data: bytes) -> M:
 
 
 def options_of(
-    request: wire.EncodeRequest | wire.EncodeBatchRequest | wire.EncodeChatRequest,
+    request: wire.EncodeRequest | wire.EncodeBatchRequest | wire.EncodeChatRequest | wire.RenderRequest,
     defaults: EncodeOptions = _TEXT_DEFAULTS,
 ) -> EncodeOptions:
     if not request.HasField("options"):
@@ -120,6 +130,27 @@ def submit_chat(service: Service, call: Call, data: bytes) -> Job[Encoded | Requ
     return service.encode_chat(call, served, chat, options_of(request, _CHAT_DEFAULTS))
 
 
+def submit_body(service: Service, call: Call, data: bytes) -> Job[Any]:
+    request = parse(wire.RenderRequest, data)
+    if request.api not in _APIS:
+        raise InvalidInput("api has a value that this server does not know; upgrade it")
+    body = PARSERS[_APIS[request.api]](request.body, service.limits)
+    name = request.model or body.model or request.default_model
+    served = service.select(call, name, request.fingerprint)
+    if body.fingerprint:
+        service.select(call, name, body.fingerprint)
+    if request.HasField("escape_content"):
+        body.escape_content = request.escape_content
+    of_body = body.options(served.model)
+    options = options_of(request, of_body)
+    if options is not of_body:
+        options = structs.replace(options, offsets=options.offsets or of_body.offsets)
+        if options.max_tokens is None:
+            names = ("max_tokens", "truncation_side", "truncation")
+            options = structs.replace(options, **{name: getattr(of_body, name) for name in names})
+    return render.submit(service, call, served, body, options, request.return_text)
+
+
 def _json_message(message: wire.ChatMessage, depth: int) -> Any:
     if message.role or message.content:
         raise InvalidInput("a message has both json and role or content; put the whole message in json")
@@ -141,6 +172,14 @@ def chat_reply(encoded: Encoded) -> bytes:
     parts = _encoding_parts(encoded)
     header = field_header(wire.EncodeChatResponse.ENCODING_FIELD_NUMBER, sum(map(len, parts)))
     return b"".join([header, *parts, wire.EncodeChatResponse(text=encoded.text).SerializeToString()])
+
+
+def render_reply(result: render.Rendered) -> bytes:
+    """Raises the request's error."""
+    prompts, fields = render.prompts_of(result), []
+    for parts in map(_encoding_parts, prompts):
+        fields += [field_header(wire.RenderResponse.PROMPTS_FIELD_NUMBER, sum(map(len, parts))), *parts]
+    return b"".join([*fields, wire.RenderResponse(text=prompts[0].text).SerializeToString()])
 
 
 def _encoding_parts(encoded: Encoded) -> tuple[bytes, ...]:

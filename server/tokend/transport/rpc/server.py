@@ -29,6 +29,7 @@ _UNARY: dict[str, UnaryMethod] = {
     "Encode": unary.encode,
     "EncodeBatch": unary.encode_batch,
     "EncodeChat": unary.encode_chat,
+    "Render": unary.render,
     "Decode": unary.decode,
     "DecodeBatch": unary.decode_batch,
     "GetInfo": unary.get_info,

@@ -21,6 +21,11 @@ async def encode_chat(service: Service, call: Call, data: bytes) -> bytes:
     return messages.chat_reply(checked(result))
 
 
+async def render(service: Service, call: Call, data: bytes) -> bytes:
+    [result] = await messages.submit_body(service, call, data)
+    return messages.render_reply(result)
+
+
 async def encode_batch(service: Service, call: Call, data: bytes) -> bytes:
     messages.check_item_count(service, data, "max_batch_items")
     request = messages.parse(wire.EncodeBatchRequest, data)
@@ -73,6 +78,7 @@ async def get_info(service: Service, call: Call, data: bytes) -> bytes:
                 aliases=model.aliases,
                 warnings=model.warnings,
                 has_chat_template=bool(model.chat_templates),
+                uses_tools=service.uses_tools(model),
                 max_length=model.max_length,
                 all_special_ids=[token.id for token in model.added_tokens if token.special],
             )

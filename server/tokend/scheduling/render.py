@@ -1,0 +1,54 @@
+"""Whole request bodies, for HTTP and gRPC alike. Only a body's top level is read on the event loop."""
+
+import asyncio
+from collections.abc import Sequence
+
+from tokend.errors import BadField, RequestError, checked
+from tokend.scheduling.batch import Job
+from tokend.scheduling.calls import Call
+from tokend.scheduling.service import Served, Service
+from tokend.text.requests.bodies import Body, Detokenize, OnePrompt, Tokenize
+from tokend.text.requests.encoder import Request
+from tokend.text.requests.fields import packed_ids
+from tokend.text.tasks import Encoded, EncodeOptions
+
+# A job's one result: a lone text's ids, or those of each prompt of any other body.
+Rendered = Encoded | list[Encoded] | RequestError
+_MAY_HAVE_PROMPT = (OnePrompt, Tokenize)
+
+
+def submit(
+    service: Service,
+    call: Call,
+    served: Served,
+    body: Body,
+    options: EncodeOptions,
+    return_text: bool = False,
+) -> Job[Encoded | RequestError] | Job[list[Encoded] | RequestError]:
+    if isinstance(body, _MAY_HAVE_PROMPT) and body.prompt is not None:
+        # A copy of a long prompt should not wait in the queue beside the job's.
+        text, body.prompt = body.prompt.encode(), ""
+        return service.encode(call, served, (text,), options)
+    escape_content = service.escape_content if body.escape_content is None else body.escape_content
+    return service.encode_request(call, served, Request(body, escape_content, return_text), options)
+
+
+def prompts_of(result: Rendered) -> Sequence[Encoded]:
+    """Raises if the request failed, or if an engine could not run it."""
+    if isinstance(result, RequestError):
+        raise result
+    prompts = result if isinstance(result, list) else (result,)
+    for prompt in prompts:
+        if not prompt.count and not prompt.truncated:
+            raise BadField("prompt", "gives no ids; send some text")
+    return prompts
+
+
+async def detokenize(service: Service, call: Call, served: Served, body: Detokenize) -> bytes:
+    slices: list[bytes] = []
+    for ids in packed_ids(body.tokens, "tokens", service.limits):
+        if slices:
+            await asyncio.sleep(0)
+        slices.append(ids)
+    [text] = await service.decode(call, served, (b"".join(slices),), skip_special_tokens=False)
+    return checked(text)

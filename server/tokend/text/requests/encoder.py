@@ -1,0 +1,76 @@
+"""Encodes whole request bodies: each API's reader, then the model's template or Harmony."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from tokend.errors import InvalidInput
+from tokend.text.chat import ChatEncoder
+from tokend.text.json_input import JsonLimits
+from tokend.text.model import Model
+from tokend.text.requests import bodies
+from tokend.text.requests.anthropic import read_messages
+from tokend.text.requests.completions import encode_prompts
+from tokend.text.requests.conversation import Conversation
+from tokend.text.requests.fields import Limits
+from tokend.text.requests.harmony import turns
+from tokend.text.requests.harmony.encoder import HarmonyEncoder, uses_harmony
+from tokend.text.requests.openai_chat import read_chat
+from tokend.text.requests.responses import as_conversation, read_input
+from tokend.text.requests.templated import TemplateRenderer
+from tokend.text.tasks import Encoded, EncodeOptions
+
+
+class Request(Struct, gc=False):
+    body: bodies.Body
+    escape_content: bool = False
+    return_text: bool = False
+
+
+class RequestEncoder:
+    """Thread-safe."""
+
+    def __init__(self, model: Model, chats: ChatEncoder, limits: Limits) -> None:
+        self._model, self._limits = model, limits
+        json_limits = JsonLimits(limits.max_json_depth, limits.max_json_values)
+        self._template = TemplateRenderer(model, chats, json_limits)
+        self._harmony = HarmonyEncoder(model, limits) if uses_harmony(model) else None
+        self.uses_tools = self._harmony is not None or self._template.uses_tools()
+
+    def encode(
+        self, requests: Sequence[Request], options: EncodeOptions, threads: int = 1
+    ) -> list[list[Encoded] | InvalidInput]:
+        """For each request, the ids of each of its prompts, or its error."""
+        results: list[list[Encoded] | InvalidInput] = []
+        for request in requests:
+            try:
+                results.append(self._encode(request, options, threads))
+            except InvalidInput as error:
+                # Its frames would keep the parsed body alive.
+                error.__context__ = None
+                results.append(error.with_traceback(None))
+        return results
+
+    def _encode(self, request: Request, options: EncodeOptions, threads: int) -> list[Encoded]:
+        body, harmony = request.body, self._harmony
+        if isinstance(body, bodies.ManyPrompts):
+            return encode_prompts(body.prompt, self._model, options, self._limits, threads)
+        if harmony:
+            if isinstance(body, bodies.Responses):
+                dialogue = turns.of_input(read_input(body, self._limits))
+            else:
+                dialogue = turns.of_conversation(self._read(body))
+            return [harmony.encode(dialogue, options, request.return_text, threads)]
+        chat = self._template.chat_of(self._read(body))
+        chat.escape_content, chat.return_text = request.escape_content, request.return_text
+        return [self._template.encode(chat, options, threads)]
+
+    def _read(self, body: bodies.Body) -> Conversation:
+        if isinstance(body, bodies.ChatCompletions):
+            return read_chat(body, self._limits, is_harmony=self._harmony is not None)
+        if isinstance(body, bodies.Messages):
+            # vLLM asks the template about system messages even where Harmony renders the chat.
+            lowest_effort = (lambda: "low") if self._harmony else (lambda: self._template.lowest_effort)
+            return read_messages(body, self._limits, lambda: self._template.needs_system_first, lowest_effort)
+        assert isinstance(body, bodies.Responses)
+        return as_conversation(read_input(body, self._limits), self._template.prints_references)
