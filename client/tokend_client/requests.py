@@ -23,7 +23,7 @@ class EncodeOptions(TypedDict, total=False):
     truncation_side: Literal["left", "right"]
     count_only: bool
     return_tokens: bool
-    offsets: Literal["bytes", "chars"] | None
+    offsets: Literal["bytes", "chars", "utf16"] | None
 
 
 class RenderOptions(EncodeOptions, total=False):
@@ -52,6 +52,7 @@ _ENUMS: dict[str, dict[str | None, int]] = {
         None: wire.OFFSET_UNIT_UNSPECIFIED,
         "bytes": wire.OFFSET_UNIT_BYTES,
         "chars": wire.OFFSET_UNIT_CHARS,
+        "utf16": wire.OFFSET_UNIT_UTF16,
     },
 }
 _SLICE_CHARS = 8192

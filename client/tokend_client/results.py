@@ -50,7 +50,7 @@ class Encoding:
 
     @property
     def offsets(self) -> list[tuple[int, int]]:
-        """Each id's start and end in the text, with `offsets="bytes"` or `"chars"`."""
+        """Each id's start and end in the text, with `offsets="bytes"`, `"chars"` or `"utf16"`."""
         edges = memoryview(self._reply.offsets).cast("I")
         return list(zip(edges[::2], edges[1::2], strict=True))
 

@@ -51,6 +51,9 @@ async def test_encode(either):
     encoding = await done(either.encode(TEXT, return_tokens=True, offsets="chars"))
     assert (encoding.ids, len(encoding), encoding.tokens) == (IDS, len(IDS), LIBRARY.decode_tokens(IDS))
     assert TEXT[slice(*encoding.offsets[-1])] == " world"
+    assert (await done(either.encode("🦜a", offsets="utf16"))).offsets[-2:] == [(0, 2), (2, 3)]
+    long = await done(either.encode("1" * 20_000, False, return_tokens=True, offsets="bytes"))
+    assert (long.tokens, long.offsets[-1]) == (["1"] * 20_000, (19_999, 20_000))
     assert np.shares_memory(np.asarray(encoding.buffer), np.asarray(encoding.buffer))
     assert (await done(either.encode(TEXT, False))).ids == IDS[1:]
     assert (await done(either.encode("", False))).ids == []

@@ -17,6 +17,7 @@ class OffsetUnit(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OFFSET_UNIT_UNSPECIFIED: _ClassVar[OffsetUnit]
     OFFSET_UNIT_BYTES: _ClassVar[OffsetUnit]
     OFFSET_UNIT_CHARS: _ClassVar[OffsetUnit]
+    OFFSET_UNIT_UTF16: _ClassVar[OffsetUnit]
 
 class Api(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -31,6 +32,7 @@ TRUNCATION_SIDE_LEFT: TruncationSide
 OFFSET_UNIT_UNSPECIFIED: OffsetUnit
 OFFSET_UNIT_BYTES: OffsetUnit
 OFFSET_UNIT_CHARS: OffsetUnit
+OFFSET_UNIT_UTF16: OffsetUnit
 API_UNSPECIFIED: Api
 API_CHAT: Api
 API_COMPLETIONS: Api

@@ -47,7 +47,7 @@ def _text_flags(command: Command) -> Command:
 @click.option(
     "--truncation-side", type=click.Choice(["right", "left"]), default="right", help="Where to drop ids."
 )
-@click.option("--offsets", type=click.Choice(["bytes", "chars"]), help="Add offsets to the JSON.")
+@click.option("--offsets", type=click.Choice(["bytes", "chars", "utf16"]), help="Add offsets to the JSON.")
 @server_flags
 def encode(max_tokens: int | None, truncation_side: str, offsets: str | None, **flags: Any) -> None:
     """Print the ids of each TEXT, each file, or standard input. A terminal also shows the tokens."""

@@ -26,9 +26,16 @@ M = TypeVar("M", bound=Message)
 
 _FIELDS_PER_ITEM = 8
 _IDS_FIELD = wire.EncodeResponse.IDS_FIELD_NUMBER
+_OFFSETS_FIELD = wire.EncodeResponse.OFFSETS_FIELD_NUMBER
+# Protobuf takes some 60 bytes to hold a token, so they go through it this many at a time.
+_TOKENS_AT_ONCE = 8192
 _TEXT_DEFAULTS = EncodeOptions()
 _CHAT_DEFAULTS = EncodeOptions(add_special_tokens=False)
-_OFFSET_UNITS: dict[int, OffsetUnit] = {wire.OFFSET_UNIT_BYTES: "bytes", wire.OFFSET_UNIT_CHARS: "chars"}
+_OFFSET_UNITS: dict[int, OffsetUnit] = {
+    wire.OFFSET_UNIT_BYTES: "bytes",
+    wire.OFFSET_UNIT_CHARS: "chars",
+    wire.OFFSET_UNIT_UTF16: "utf16",
+}
 _APIS = {
     wire.API_UNSPECIFIED: "chat",
     wire.API_CHAT: "chat",
@@ -182,12 +189,18 @@ def render_reply(result: render.Rendered) -> bytes:
     return b"".join([*fields, wire.RenderResponse(text=prompts[0].text).SerializeToString()])
 
 
-def _encoding_parts(encoded: Encoded) -> tuple[bytes, ...]:
-    rest = wire.EncodeResponse(count=encoded.count)
-    if encoded.truncated or encoded.tokens or encoded.offsets:
-        rest.truncated, rest.offsets = encoded.truncated, encoded.offsets
-        rest.tokens.extend(encoded.tokens or ())
-    return field_header(_IDS_FIELD, len(encoded.ids)), encoded.ids, rest.SerializeToString()
+def _encoding_parts(encoded: Encoded) -> list[bytes]:
+    counts = wire.EncodeResponse(count=encoded.count)
+    if encoded.truncated:
+        counts.truncated = True
+    parts = [field_header(_IDS_FIELD, len(encoded.ids)), encoded.ids, counts.SerializeToString()]
+    if encoded.tokens:
+        for start in range(0, len(encoded.tokens), _TOKENS_AT_ONCE):
+            some = wire.EncodeResponse(tokens=encoded.tokens[start : start + _TOKENS_AT_ONCE])
+            parts.append(some.SerializeToString())
+    if encoded.offsets:
+        parts += field_header(_OFFSETS_FIELD, len(encoded.offsets)), encoded.offsets
+    return parts
 
 
 def error_reply(error: RequestError) -> wire.Error:
