@@ -6,11 +6,13 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
+from tokend.cli.aliases import read_aliases
 from tokend.cli.grouped_command import GroupedCommand
 from tokend.cli.option_types import Listed, read_token, take
 from tokend.cli.serve_flags import GROUPS, HINTS
@@ -24,7 +26,6 @@ from tokend.process.worker import WorkerPlan
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.service import Catalog
 from tokend.scheduling.worker_table import WorkerTable
-from tokend.text.engine_choice import EngineChoice
 from tokend.text.loading import load_model
 from tokend.text.model import Model
 from tokend.text.requests.settings import RenderSettings
@@ -64,7 +65,7 @@ def serve(sources: tuple[str, ...], **flags: Any) -> None:
             flags["chat_template_content_format"],
             flags["system_start_date"],
         )
-        models = _load_models(sources or (DEMO,), flags["engine"], flags["chat_template"], render_settings)
+        models = _load_models(sources or (DEMO,), flags, render_settings)
         methods = (*grpc_server.METHODS, *http_app.METHODS)
         catalog = Catalog(models, methods, take(Limits, flags), take(Tuning, flags), worker_table)
         if exposed and access == Access():
@@ -100,20 +101,22 @@ def _access(
 
 
 def _load_models(
-    arguments: Sequence[str],
-    engine: EngineChoice,
-    template_flags: Sequence[str],
-    render_settings: RenderSettings,
+    arguments: Sequence[str], flags: dict[str, Any], render_settings: RenderSettings
 ) -> list[Model]:
     sources = [Source.parse(argument) for argument in arguments]
     [(name, uses)] = Counter(source.name for source in sources).most_common(1)
     if uses > 1:
         raise StartupError(f"{uses} models are called '{name}'; give each its own name, as NAME=SOURCE")
-    templates = _read_templates(template_flags, [source.name for source in sources])
+    names = [source.name for source in sources]
+    templates, aliases = _read_templates(flags["chat_template"], names), read_aliases(flags["alias"], names)
 
     models = [
         load_model(
-            source, engine, templates.get(source.name, templates.get("")), render_settings=render_settings
+            source,
+            flags["engine"],
+            templates.get(source.name, templates.get("")),
+            like_transformers=flags["like_transformers"],
+            render_settings=render_settings,
         )
         for source in sources
     ]
@@ -125,7 +128,7 @@ def _load_models(
                 "this is the demo tokenizer, whose ids fit no real model; "
                 "serve a real one with: tokend serve HuggingFaceTB/SmolLM2-135M-Instruct"
             )
-    return models
+    return [replace(model, aliases=aliases[model.name]) for model in models]
 
 
 def _read_templates(arguments: Sequence[str], names: Sequence[str]) -> dict[str, str]:

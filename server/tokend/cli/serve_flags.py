@@ -12,6 +12,18 @@ from tokend.text.requests.settings import ContentFormatChoice
 
 GROUPS = {
     "Models": [
+        Option(
+            ["--alias"],
+            type=Listed(),
+            multiple=True,
+            metavar="[NAME=]ALIAS",
+            help="Another name for a model, such as a LoRA adapter's; repeatable.",
+        ),
+        Option(
+            ["--like-transformers"],
+            is_flag=True,
+            help="Change each tokenizer as AutoTokenizer does, and so as engines do.",
+        ),
         Option(["--engine"], type=Choice(get_args(EngineChoice)), default="auto", help="Force an engine."),
         Option(
             ["--chat-template"],
@@ -103,6 +115,7 @@ HINTS = {
     ),
     **dict.fromkeys(["--host", "--port", "--address"], _AS_AN_ADDRESS),
     "--served-model-name": "name a model in its argument: tokend serve NAME=SOURCE",
+    "--lora-modules": "give each adapter's name with --alias",
     "--revision": "add it to the Hub id: tokend serve ORG/MODEL@REVISION",
     **dict.fromkeys(["--api-key", "--token"], "put the token in TOKEND_TOKEN, or in a file for --token-file"),
 }

@@ -33,13 +33,14 @@ PROGRESS_SECONDS = 2.0
 @click.option("--chat", is_flag=True, help="Write messages whose length is exact after the chat template.")
 @click.option("--turns", type=int, default=1, help="Turns in a conversation, a line each; implies --chat.")
 @click.option("--turn-tokens", type=int, help="Ids that each later turn adds.  [default: --tokens]")
-def synth(source: str, corpus: Path | None, **options: Any) -> None:
+@click.option("--like-transformers", is_flag=True, help="Count as a server with this flag does.")
+def synth(source: str, corpus: Path | None, like_transformers: bool, **options: Any) -> None:
     """Write prompts of exact token lengths as JSON Lines. Needs no server.
 
     SOURCE is a Hub id (optionally @revision), a folder, or a tokenizer.json.
     """
     plan, text = Plan(**options), read_corpus(corpus)
-    generator = Generator(load_model(source), plan, text)
+    generator = Generator(load_model(source, like_transformers=like_transformers), plan, text)
     for warning in generator.warnings:
         click.echo(f"warning: {warning}", err=True)
     output = sys.stdout.buffer

@@ -1,37 +1,79 @@
-"""What a model's files ask for that `tokenizers` does not do. The ids stay the library's; the log warns."""
+"""Warnings of where an engine may give other ids, or other text, than tokend does for the same files."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from fnmatch import filter as matching
 
+from tokend.text.auto_tokenizer import Rebuild
 from tokend.text.model import Model
-from tokend.text.sources import ADDED_TOKENS, CONFIG, TOKENIZER
-from tokend.text.spec import TOKEN_FLAGS, Spec, is_byte_level, parse_object, steps_of
+from tokend.text.sources import CONFIG, MODEL_CONFIGS, TOKENIZER
+from tokend.text.spec import Spec, is_byte_level, steps_of
 
-_SAVE_AGAIN = f"{TOKENIZER} decides, so load the model with transformers and save it again"
-_EXAMPLES = 5
+# `verify` looks for these in a model's warnings.
+OTHER_RENDERER = "vLLM renders this model with its own code"
+LIKE_TRANSFORMERS = "--like-transformers"
+
+# The architectures for which vLLM picks a tokenizer mode that does not just apply the chat template.
+_TOKENIZER_MODES = {
+    "Alpamayo2Super": "alpamayo2_super",
+    "DeepseekV32ForCausalLM": "deepseek_v32",
+    "DeepseekV4ForCausalLM": "deepseek_v4",
+    "DeepseekV4ForConditionalGeneration": "deepseek_v4",
+    "DeepseekV41ForCausalLM": "deepseek_v41",
+    "HYV4VLForConditionalGeneration": "hy_v4",
+    "InklingForCausalLM": "inkling",
+    "InklingForConditionalGeneration": "inkling",
+    "Inkling2ForConditionalGeneration": "inkling",
+    "Inkling2LoopForConditionalGeneration": "inkling",
+    "KimiK3ForConditionalGeneration": "kimi_k3",
+    "KimiK31ForConditionalGeneration": "kimi_k3",
+    "MoonshotKimiaForCausalLM": "kimi_audio",
+}
 
 
-def find_discrepancies(model: Model, spec: Spec) -> Iterator[str]:
-    yield from _unheeded_switches(model, spec)
-    added = {token.content: token for token in model.added_tokens}
-    if absent := [token for token in _named_tokens(model, spec) if token and token not in added]:
+def find_discrepancies(model: Model, spec: Spec, file_names: Collection[str]) -> Iterator[str]:
+    if mode := _tokenizer_mode(spec, file_names):
         yield (
-            f"transformers would add {_some(absent)} from the files beside {TOKENIZER}, "
-            f"which does not list them as added tokens; {_SAVE_AGAIN}"
+            f"{OTHER_RENDERER} (--tokenizer-mode {mode}), where tokend applies the chat template, so the ids "
+            "may differ; check them with tokend verify"
         )
-    if otherwise_flagged := [
-        token["content"]
-        for token in (spec.config.get("added_tokens_decoder") or {}).values()
-        if (ours := added.get(token["content"]))
-        and any(token[flag] != getattr(ours, flag) for flag in TOKEN_FLAGS if flag in token)
-    ]:
-        yield f"{CONFIG} gives {_some(otherwise_flagged)} other flags than {TOKENIZER} does; {_SAVE_AGAIN}"
+    if absent := [name for name in MODEL_CONFIGS if name in file_names and name not in spec.files]:
+        yield (
+            f"the Hub cache lacks {', '.join(absent)}, so rendered requests may differ from an engine's; "
+            "start once without HF_HUB_OFFLINE"
+        )
+    yield from _ignored_switches(model, spec)
     decoders = [step.get("type") for step in steps_of(model.pipeline, "decoder")]
     if is_byte_level(model.pipeline) and (skipped := [k for k in decoders if k not in ("ByteLevel", "Fuse")]):
-        yield f"tokenizers 1.0 skips the decoders {_some(skipped)} of a byte-level model; apply them yourself"
+        yield f"tokenizers 1.0 skips the decoders {skipped} of a byte-level model; apply them yourself"
 
 
-def _unheeded_switches(model: Model, spec: Spec) -> Iterator[str]:
+def transformers_differences(model: Model, rebuild: Rebuild) -> Iterator[str]:
+    if differences := list(rebuild.differences(model)):
+        yield (
+            f"transformers, which engines use, changes {', '.join(differences)} when it loads this model; "
+            f"{LIKE_TRANSFORMERS} does the same"
+        )
+
+
+def not_reproduced(reason: str) -> str:
+    return (
+        f"the ids follow {TOKENIZER}, with or without {LIKE_TRANSFORMERS}, and may differ from an engine's: "
+        f"{reason}; check them with tokend verify"
+    )
+
+
+def _tokenizer_mode(spec: Spec, file_names: Collection[str]) -> str | None:
+    architectures = spec.model_config.get("architectures")
+    for architecture in architectures if isinstance(architectures, list) else ():
+        if mode := _TOKENIZER_MODES.get(str(architecture)):
+            return mode
+    # vLLM also wants consolidated weights, but a folder for tokend seldom holds the weights.
+    if "tekken.json" in file_names or matching(file_names, "tokenizer.model.v*"):
+        return "mistral"
+    return None
+
+
+def _ignored_switches(model: Model, spec: Spec) -> Iterator[str]:
     for role, added in (("bos_token", model.prefix_ids), ("eos_token", model.suffix_ids)):
         wanted = spec.config.get(f"add_{role}")
         is_added = model.special_ids[role] in added if role in model.special_ids else bool(added)
@@ -40,16 +82,3 @@ def _unheeded_switches(model: Model, spec: Spec) -> Iterator[str]:
                 f"add_{role} is {str(wanted).lower()} in {CONFIG}, but the post-processor in {TOKENIZER} "
                 f"{'adds' if is_added else 'does not add'} it; {TOKENIZER} decides"
             )
-
-
-def _named_tokens(model: Model, spec: Spec) -> Iterator[str]:
-    yield from model.special_tokens.values()
-    for key in ("additional_special_tokens", "extra_special_tokens"):
-        if isinstance(listed := spec.config.get(key), list):
-            yield from (str(token.get("content") if isinstance(token, dict) else token) for token in listed)
-    if "added_tokens_decoder" not in spec.config and ADDED_TOKENS in spec.files:
-        yield from parse_object(spec.files[ADDED_TOKENS], ADDED_TOKENS)
-
-
-def _some(items: list[Any]) -> list[Any]:
-    return list(dict.fromkeys(items))[:_EXAMPLES]

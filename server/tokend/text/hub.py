@@ -4,7 +4,6 @@ Only the commit's file listing proves that a file is absent. The Hub client cach
 warm cache needs no /api/ call. Without it, `snapshot_download` would return a partial cache in silence.
 """
 
-import logging
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -22,8 +21,6 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokend.errors import StartupError
 from tokend.text.sources import CONVERT, MODEL_CONFIGS, PATTERNS, TOKENIZER
 
-logger = logging.getLogger(__name__)
-
 
 def download(repo: str, revision: str | None) -> tuple[Path, list[str]]:
     """The snapshot's folder, and the names of all the repository's files."""
@@ -37,13 +34,13 @@ def download(repo: str, revision: str | None) -> tuple[Path, list[str]]:
     except Exception as error:  # The Hub client lets its HTTP library's errors through.
         raise StartupError(f"{repo} {_explain(error, repo, revision)}") from None
 
-    if missing := _missing(folder, listing):
-        problem = f"the Hub cache lacks {', '.join(missing)} of {repo}"
-        advice = "start once with the Hub in reach and without HF_HUB_OFFLINE"
-        # tokend once fetched no model configs, and an offline cache from then must go on serving.
-        if not (is_offline_mode() and set(missing) <= set(MODEL_CONFIGS)):
-            raise StartupError(f"{problem}; {advice}")
-        logger.warning(f"{problem}, so rendered requests may differ from the engine's; {advice}")
+    missing = _missing(folder, listing)
+    # Older versions fetched no model configs. An offline cache that one filled serves, with a warning.
+    if missing and not (is_offline_mode() and set(missing) <= set(MODEL_CONFIGS)):
+        raise StartupError(
+            f"the Hub cache lacks {', '.join(missing)} of {repo}; "
+            "start once with the Hub in reach and without HF_HUB_OFFLINE"
+        )
     return folder, listing
 
 

@@ -1,19 +1,22 @@
 """Turns a source into a Model. Everything that reads a file or the network happens here, at start-up."""
 
 import logging
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from tokend.errors import StartupError
+from tokend.text.auto_tokenizer import Rebuild, Unsupported, choose_class
 from tokend.text.chat.files import checked_override, declared_controls, read_templates
 from tokend.text.context_length import context_length
-from tokend.text.discrepancies import find_discrepancies
+from tokend.text.discrepancies import find_discrepancies, not_reproduced, transformers_differences
 from tokend.text.engine import view_ids
 from tokend.text.engine_choice import EngineChoice, choose_engine
 from tokend.text.fingerprint import fingerprints
 from tokend.text.library import LibraryEngine
 from tokend.text.model import Model
 from tokend.text.requests.settings import RenderSettings
-from tokend.text.sources import Source, read_files
+from tokend.text.sources import SPECIAL_TOKENS, Source, read_source
 from tokend.text.spec import Spec, parse_object
 
 logger = logging.getLogger(__name__)
@@ -24,53 +27,85 @@ def load_model(
     engine: EngineChoice = "auto",
     chat_template: str | None = None,
     *,
+    like_transformers: bool = False,
     render_settings: RenderSettings | None = None,
 ) -> Model:
-    """`chat_template` is Jinja source that replaces the model's own templates."""
+    """`chat_template` is Jinja source that replaces the model's own templates.
+
+    `like_transformers` changes the tokenizer as `AutoTokenizer` does when it loads the same files.
+    """
     override = None if chat_template is None else checked_override(chat_template)
     source = Source.parse(source) if isinstance(source, str) else source
-    files = read_files(source.location)
+    files, file_names = read_source(source.location)
+    render_settings = render_settings or RenderSettings()
     try:
-        return _build(source.name, Spec.parse(files), engine, override, render_settings or RenderSettings())
+        spec = Spec.parse(files)
+        model = _build(source, spec, file_names, engine, override, like_transformers, render_settings)
     except StartupError as error:
         raise StartupError(f"{source.location}: {error}") from None
+    for warning in model.warnings:
+        logger.warning(warning, extra={"model": model.name})
+    return model
 
 
 def _build(
-    name: str, spec: Spec, choice: EngineChoice, override: str | None, render_settings: RenderSettings
+    source: Source,
+    spec: Spec,
+    file_names: Collection[str],
+    choice: EngineChoice,
+    override: str | None,
+    like_transformers: bool,
+    render_settings: RenderSettings,
 ) -> Model:
-    library = LibraryEngine(spec)
-    engine, reason = choose_engine(spec, library, choice)
-    prefix, suffix = _ids_around_text(library)
-    special_tokens = _special_tokens(spec)
     settings = ([] if override is None else [override]) + render_settings.changes()
+    served, special_tokens = spec, _special_tokens(spec)
+    tokenizer_class = choose_class(spec, source.location)
+    rebuild, warnings = None, []
+    try:
+        rebuild = Rebuild.plan(spec, tokenizer_class)
+    except Unsupported as reason:
+        warnings.append(not_reproduced(str(reason)))
+    if rebuild and like_transformers:
+        served, special_tokens = rebuild.apply(), rebuild.tokens.by_role
+        settings.append(f"like-transformers={tokenizer_class}")
+
+    library = LibraryEngine(spec) if served is spec else _compile_rebuilt(served, spec, tokenizer_class)
+    engine, engine_reason = choose_engine(served, library, choice)
+    prefix, suffix = _ids_around_text(library)
     fingerprint, tokenizer_fingerprint = fingerprints(spec.files, settings)
     model = Model(
-        name=name,
+        name=source.name,
         fingerprint=fingerprint,
         tokenizer_fingerprint=tokenizer_fingerprint,
         model_type=spec.model_type,
+        tokenizer_class=tokenizer_class,
         engine=engine,
-        engine_reason=reason,
-        pipeline=spec.pipeline,
+        engine_reason=engine_reason,
+        pipeline=served.pipeline,
         added_tokens=library.added_tokens,
         special_tokens=special_tokens,
-        special_ids={
-            role: token_id
-            for role, token in special_tokens.items()
-            if (token_id := library.token_id(token)) is not None
-        },
+        special_ids=_special_ids(special_tokens, library),
         prefix_ids=prefix,
         suffix_ids=suffix,
         max_length=context_length(spec),
         chat_templates=read_templates(spec) if override is None else {"default": override},
         declared_controls=declared_controls(spec),
-        tokenizer_class=str(spec.config.get("tokenizer_class") or "PreTrainedTokenizerFast"),
         render_settings=render_settings,
     )
-    for discrepancy in find_discrepancies(model, spec):
-        logger.warning(discrepancy, extra={"model": name})
-    return model
+    if rebuild and not like_transformers:
+        warnings += transformers_differences(model, rebuild)
+    return replace(model, warnings=(*find_discrepancies(model, spec, file_names), *warnings))
+
+
+def _compile_rebuilt(rebuilt: Spec, original: Spec, tokenizer_class: str) -> LibraryEngine:
+    try:
+        return LibraryEngine(rebuilt)
+    except StartupError as error:
+        LibraryEngine(original)  # Raises if the file itself is at fault.
+        raise StartupError(
+            "--like-transformers cannot serve it, since tokenizers 1.0 does not run the pipeline that "
+            f"{tokenizer_class} builds from these files; serve it without the flag"
+        ) from error
 
 
 def _ids_around_text(library: LibraryEngine) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -89,11 +124,18 @@ def _ids_around_text(library: LibraryEngine) -> tuple[tuple[int, ...], tuple[int
     return specials, ()
 
 
+def _special_ids(special_tokens: dict[str, str], library: LibraryEngine) -> dict[str, int]:
+    # `token_id` misses an added token that the normalizer changes.
+    added = {token.content: token.id for token in library.added_tokens}
+    ids = {role: added.get(token, library.token_id(token)) for role, token in special_tokens.items()}
+    return {role: token_id for role, token_id in ids.items() if token_id is not None}
+
+
 def _special_tokens(spec: Spec) -> dict[str, str]:
     roles: dict[str, Any] = dict(spec.config)
     # As in `transformers`: the older file counts only where the config predates added_tokens_decoder.
-    if "added_tokens_decoder" not in roles and "special_tokens_map.json" in spec.files:
-        roles |= parse_object(spec.files["special_tokens_map.json"], "special_tokens_map.json")
+    if "added_tokens_decoder" not in roles and SPECIAL_TOKENS in spec.files:
+        roles |= parse_object(spec.files[SPECIAL_TOKENS], SPECIAL_TOKENS)
     if isinstance(extra := roles.get("extra_special_tokens"), dict):
         roles |= extra
     contents = {

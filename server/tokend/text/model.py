@@ -30,6 +30,8 @@ class Model:
     tokenizer_fingerprint: str
     # From config.json, such as "gpt_oss"; empty without one.
     model_type: str
+    # The one that `transformers` would load the files with, such as "GemmaTokenizer".
+    tokenizer_class: str
     engine: Engine
     engine_reason: str
     # tokenizer.json without the vocabulary, the merges and the added tokens.
@@ -51,8 +53,6 @@ class Model:
     aliases: tuple[str, ...] = ()
     # Why the ids may differ from an engine's.
     warnings: tuple[str, ...] = ()
-    # As the tokenizer's config names it.
-    tokenizer_class: str = ""
     render_settings: RenderSettings = field(default_factory=RenderSettings)
 
     def encode(

@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 TOKEN_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 # What a Sequence calls its steps, in each section.
-_STEP_KEYS = {
+STEP_KEYS = {
     "normalizer": "normalizers",
     "pre_tokenizer": "pretokenizers",
     "post_processor": "processors",
@@ -40,6 +40,7 @@ class Spec:
     # Left as JSON text: as Python objects, Gemma's take a second and 250 MB.
     vocab: msgspec.Raw
     merges: msgspec.Raw
+    added_tokens: list[Json]
     added_contents: frozenset[str]
     # tokenizer_config.json, config.json, preprocessor_config.json and processor_config.json; {} if absent.
     config: Json
@@ -55,15 +56,16 @@ class Spec:
         model = parse_object(sections.pop("model"), f"the 'model' section of {TOKENIZER}", msgspec.Raw)
         vocab, merges = model.pop("vocab", msgspec.Raw(b"{}")), model.pop("merges", msgspec.Raw(b"[]"))
         pipeline: Json = _decode_values(sections) | {"model": _decode_values(model)}
+        added = pipeline.pop("added_tokens", None) or []
         try:
-            added = frozenset(token["content"] for token in pipeline.pop("added_tokens", None) or ())
+            contents = frozenset(token["content"] for token in added)
         except (KeyError, TypeError):
             raise StartupError(
                 f"added_tokens in {TOKENIZER} is not a list of tokens; export it again"
             ) from None
         names = (CONFIG, MODEL_CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG)
         configs = (_parse_config(files.get(name, b"{}"), name) for name in names)
-        return cls(files, pipeline, vocab, merges, added, *configs)
+        return cls(files, pipeline, vocab, merges, added, contents, *configs)
 
     @property
     def model_type(self) -> str:
@@ -76,7 +78,7 @@ def steps_of(pipeline: Json, section: str) -> list[Json]:
     def flatten(component: Json) -> list[Json]:
         if component.get("type") != "Sequence":
             return [component]
-        return [step for inner in component[_STEP_KEYS[section]] for step in flatten(inner)]
+        return [step for inner in component[STEP_KEYS[section]] for step in flatten(inner)]
 
     return flatten(pipeline[section]) if pipeline.get(section) else []
 
