@@ -18,7 +18,7 @@ serve: $(VENV_READY) ## Serve MODEL (default: the demo tokenizer), with flags fr
 	@exec $(VENV)/bin/tokend serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.test $(VENV)/.loadtest ## Run the tests, with pytest arguments from ARGS
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTHON) -m pytest -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.loadtest $(PROTOC) ## Check style, types, and that the generated code is current
 	$(VENV)/bin/ruff check .

@@ -30,7 +30,7 @@ def wait_until(condition: Callable[[], T], seconds: float = 30) -> T:
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"the condition did not hold within {seconds} s")
-        time.sleep(0.01)
+        time.sleep(0.02)
     return result
 
 
@@ -100,13 +100,16 @@ class Server:
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
 
-    def samples(self) -> list[Sample]:
-        families = text_string_to_metric_families(self.get("/metrics")[1])
+    def samples(self, *names: str) -> list[Sample]:
+        """Those with these names, or all. Parsing is slow, so a caller that polls should name them."""
+        prefixes = tuple(name + end for name in names for end in "{ ") or ""
+        lines = [line for line in self.get("/metrics")[1].splitlines() if line.startswith(prefixes)]
+        families = text_string_to_metric_families("\n".join(lines))
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the samples that have these labels."""
-        return sum(s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
+        return sum(s.value for s in self.samples(name) if labels.items() <= s.labels.items())
 
     def worker_pids(self) -> list[int]:
         pid = self.process.pid

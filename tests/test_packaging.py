@@ -1,9 +1,11 @@
 """What users install, built from a copy of the source and run outside it."""
 
 import ast
+import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,8 @@ from tests.serving import Server
 from tests.tokenizer_files import reference
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["text", "scheduling", "transport", "process"]
+CXX = os.environ.get("CXX") or sysconfig.get_config_var("CXX")
+LAYERS = ["text", "scheduling", "transport", "process", "cli"]
 
 
 @pytest.fixture
@@ -46,11 +49,14 @@ def isolated(target):
     }
 
 
+# Optimizing is most of a build's time, and the last flag wins.
 @pytest.mark.parametrize(
-    ("compiler", "engine"), [({}, "kernel"), ({"CC": "false", "CXX": "false"}, "library")]
+    ("compiler", "engine"), [(f'{CXX} "$@" -O0 -g0', "kernel"), ("false", "library")], ids=["with", "without"]
 )
 def test_an_installed_server_runs_with_or_without_a_compiler(source, tmp_path, compiler, engine):
-    output = install(source, tmp_path / "site", **compiler)
+    (script := tmp_path / "compiler").write_text(f"#!/bin/sh\nexec {compiler}\n")
+    script.chmod(0o755)
+    output = install(source, tmp_path / "site", CC=script, CXX=script)
     shutil.rmtree(source)
     assert ("kernel was not built" in output) == (engine == "library")
     with Server(**isolated(tmp_path / "site")) as server, server.client() as client:
@@ -78,7 +84,7 @@ def test_the_client_stands_alone(source, tmp_path):
 @pytest.mark.parametrize("layer", LAYERS[:-1])
 def test_layers_import_only_downwards(layer):
     forbidden = [f"tokend.{higher}" for higher in LAYERS[LAYERS.index(layer) + 1 :]]
-    if layer != "transport":
+    if layer in ("text", "scheduling"):
         forbidden += ["grpc", "google", "socket", "tokend_client", "uvicorn"]
     if layer == "text":
         forbidden += ["asyncio"]

@@ -15,7 +15,7 @@ import psutil
 
 from harness.server import Server
 from loadtest.cases import TextCase
-from loadtest.faults import deaf_caller, probes
+from loadtest.faults import probes, stalled_reader
 from loadtest.faults.traffic import Traffic
 from loadtest.faults.trial import MIB, Trial
 from tokend_client import AsyncClient, Encoding
@@ -29,7 +29,7 @@ def never_read(trial: Trial) -> None:
     cases = trial.cases(trial.source)
     with Server(trial.source) as server:
         memory = probes.PeakMemory(server.worker_pids()[0])
-        with _deaf_caller(server) as (_, stalled):
+        with _stalled_reader(server) as (_, stalled):
             trial.require("The server stops reading from it", stalled)
             trial.count("Its open streams", server.metric("tokend_open_streams"), least=4)
             trial.count("Held for it", server.metric("tokend_inflight_bytes") / MIB, "MiB", most=256)
@@ -39,7 +39,7 @@ def never_read(trial: Trial) -> None:
         traffic.report(trial)
         probes.require_nothing_held(trial, server, "Nothing is held once it is killed")
         if trial.long:
-            with _deaf_caller(server) as (caller, _):
+            with _stalled_reader(server) as (caller, _):
                 # Like a host that lost its network, it closes nothing and answers no ping.
                 caller.send_signal(signal.SIGSTOP)
                 started = time.monotonic()
@@ -49,12 +49,12 @@ def never_read(trial: Trial) -> None:
 
 
 @contextlib.contextmanager
-def _deaf_caller(server: Server) -> Iterator[tuple[subprocess.Popen[str], bool]]:
-    command = [sys.executable, "-m", deaf_caller.__name__, server.address]
+def _stalled_reader(server: Server) -> Iterator[tuple[subprocess.Popen[str], bool]]:
+    command = [sys.executable, "-m", stalled_reader.__name__, server.address]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as caller:
         try:
             assert caller.stdout
-            yield caller, caller.stdout.readline().strip() == deaf_caller.STALLED
+            yield caller, caller.stdout.readline().strip() == stalled_reader.STALLED
         finally:
             caller.kill()
 

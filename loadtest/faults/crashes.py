@@ -55,7 +55,7 @@ def freeze(trial: Trial) -> None:
     """SIGSTOP to a worker under load."""
     cases, timeout, recoveries = trial.cases(trial.source), trial.amount(2, 10), []
     with Server(trial.source, "--worker-timeout", timeout, workers=_WORKERS) as server:
-        with Traffic(server.address, cases) as traffic:
+        with Traffic(server.address, cases, pause=0 if trial.long else 0.05) as traffic:
             for _ in range(trial.amount(1, 2)):
                 victim, started = server.worker_pids()[0], time.monotonic()
                 os.kill(victim, signal.SIGSTOP)
@@ -77,9 +77,9 @@ def rolling_restart(trial: Trial) -> None:
     with contextlib.ExitStack() as stack:
         replicas = [stack.enter_context(Server(*arguments)) for _ in range(_REPLICAS)]
         pool = "ipv4:" + ",".join(replica.address for replica in replicas)
-        client, lasting = stack.enter_context(Client(pool)), cases.streams(8, 64)
-        streams = [client.decode_stream(case.prompt, stop=STOP) for case in lasting]
-        texts = [""] * len(lasting)
+        client, long_lived = stack.enter_context(Client(pool)), cases.streams(8, 64)
+        streams = [client.decode_stream(case.prompt, stop=STOP) for case in long_lived]
+        texts = [""] * len(long_lived)
         with Traffic(pool, cases, pause=0.01 if trial.long else 0.3) as traffic:
             for turn in range(restarts):
                 old = replicas[turn % _REPLICAS]
@@ -87,13 +87,13 @@ def rolling_restart(trial: Trial) -> None:
                 new = stack.enter_context(Server(*arguments, "--listen", old.address))
                 replicas[turn % _REPLICAS] = new
                 _wait_for_work(new)
-                parts = [_part(case.generated, turn, restarts) for case in lasting]
+                parts = [_part(case.generated, turn, restarts) for case in long_lived]
                 pieces = client.step_streams(streams, parts)
                 texts = [text + piece for text, piece in zip(texts, pieces, strict=True)]
                 traffic.advance()
         whole = [text + stream.finish() for text, stream in zip(texts, streams, strict=True)]
     trial.count("Replicas that drained and exited with 0", exits.count(0), least=restarts)
-    trial.require("Streams open throughout gave the right text", whole == [case.text for case in lasting])
+    trial.require("Streams open throughout gave the right text", whole == [case.text for case in long_lived])
     traffic.report(trial)
 
 
@@ -108,7 +108,7 @@ def _part(ids: list[int], index: int, parts: int) -> list[int]:
 def restarts(trial: Trial) -> None:
     """Workers are killed again and again, with a checked call and a scrape after each restart."""
     [case], rounds = trial.cases(trial.source).texts(1, 64), trial.amount(10, 500)
-    scrapes, footprints, wrong, decreases = [], [], 0, 0
+    scrapes, usage, wrong, decreases = [], [], 0, 0
     counters: dict[str, float] = {}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -130,13 +130,13 @@ def restarts(trial: Trial) -> None:
             before, counters = counters, _counters(server)
             decreases += sum(counters.get(name, 0) < value for name, value in before.items())
             if turn in (0, rounds - 1):
-                footprints.append((_files(server, folder), len(page.splitlines()), heap(server)))
+                usage.append((_files(server, folder), len(page.splitlines()), heap(server)))
         total = _WORKERS * rounds
         trial.count(
             "Restarts counted", server.metric("tokend_worker_restarts_total"), least=total, most=total
         )
         trial.count("Calls counted", server.metric("tokend_requests_total", method="Encode"), least=rounds)
-    files, lines, memory = (last - first for first, last in zip(*footprints, strict=True))
+    files, lines, memory = (last - first for first, last in zip(*usage, strict=True))
     trial.count("Wrong replies", wrong, most=0)
     trial.count("Counters that went down", decreases, most=0)
     trial.count("Growth in files and descriptors", files, most=0)

@@ -1,4 +1,4 @@
-"""Ways to look at a running server, and to squeeze it."""
+"""Ways to look at a running server, and to limit its memory and CPU."""
 
 import contextlib
 import os
@@ -14,21 +14,26 @@ import psutil
 from harness.server import Server, wait_until
 from loadtest.faults.trial import Trial
 
-_HOLDINGS = ("tokend_inflight_bytes", "tokend_queued_bytes", "tokend_open_streams", "tokend_open_sequences")
+_HELD_GAUGES = (
+    "tokend_inflight_bytes",
+    "tokend_queued_bytes",
+    "tokend_open_streams",
+    "tokend_open_sequences",
+)
 _THROTTLE_PERIOD = 0.05
 
 
-def holdings(server: Server) -> dict[str, float]:
+def still_held(server: Server) -> dict[str, float]:
     """The gauges of what is held for callers, where they are not zero."""
-    return {s.name: s.value for s in server.samples() if s.name in _HOLDINGS and s.value}
+    return {s.name: s.value for s in server.samples(*_HELD_GAUGES) if s.value}
 
 
 def require_nothing_held(
     trial: Trial, server: Server, name: str = "Nothing is held afterwards", seconds: float = 20
 ) -> None:
     with contextlib.suppress(TimeoutError):
-        wait_until(lambda: not holdings(server), seconds)
-    held = holdings(server)
+        wait_until(lambda: not still_held(server), seconds)
+    held = still_held(server)
     trial.require(name, not held, str(held))
 
 

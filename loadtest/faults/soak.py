@@ -10,17 +10,15 @@ from loadtest.faults import probes
 from loadtest.faults.traffic import Traffic
 from loadtest.faults.trial import MIB, Trial
 
-_SAMPLES = 40
-
 
 def soak(trial: Trial) -> None:
     """Mixed traffic through both clients. Growth is from the second quarter of the run to the last."""
-    cases, seconds = trial.cases(trial.source), trial.soak_minutes * 60 if trial.long else 2
-    server_memory, client_memory = [], []
+    cases, seconds = trial.cases(trial.source), trial.soak_minutes * 60 if trial.long else 1
+    server_memory, client_memory, samples = [], [], 40 if trial.long else 8
     with Server(trial.source, workers=2) as server:
         with Traffic(server.address, cases) as traffic:
-            for _ in range(_SAMPLES):
-                time.sleep(seconds / _SAMPLES)
+            for _ in range(samples):
+                time.sleep(seconds / samples)
                 server_memory.append(probes.heap(server) / MIB)
                 client_memory.append(psutil.Process().memory_info().rss / MIB)
         trial.note("Duration", seconds / 60, "min")

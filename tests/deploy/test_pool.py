@@ -10,7 +10,7 @@ import pytest
 
 from tests.deploy.pool import Pool
 from tests.serving import wait_until
-from tests.tokenizer_files import DEMO, edited_copy, model, reference
+from tests.tokenizer_files import DEMO, edited_copy, model, program, reference
 from tokend_client import Client, FingerprintMismatch, ModelNotFound, Unavailable
 
 TEXT = "The replicas agree: größer, 世界 and 🦜 alike."
@@ -36,7 +36,7 @@ def replicas(pool):
 
 
 @pytest.fixture(scope="module")
-def stranger(pool, tmp_path_factory):
+def mismatched(pool, tmp_path_factory):
     """It has the same model name, and the ids of two tokens swapped."""
     bpe = json.loads((DEMO / "tokenizer.json").read_bytes())["model"]
     tokens = {number: token for token, number in bpe["vocab"].items()}
@@ -49,6 +49,8 @@ def stranger(pool, tmp_path_factory):
 
 @pytest.fixture(params=["dns", "haproxy"])
 def way(request):
+    if request.param == "haproxy":
+        program("haproxy")  # Skips before the test starts anything.
     return request.param
 
 
@@ -117,14 +119,14 @@ def test_streams_long_prompts_and_errors_get_through(address_of, replicas):
             client.encode(TEXT, model="absent")
 
 
-def test_a_pin_keeps_a_replica_with_other_files_out(address_of, replicas, stranger):
-    members = [*replicas[:2], stranger]
+def test_a_pin_keeps_a_replica_with_other_files_out(address_of, replicas, mismatched):
+    members = [*replicas[:2], mismatched]
     address, pin = address_of(members), model("demo").fingerprint
     with connected(address, members) as unpinned:
         assert wait_until(lambda: unpinned.encode(TEXT).ids != ids_of(TEXT))
 
     with connected(address, members, fingerprint=pin) as pinned:
-        assert any(shares([stranger], lambda: encode_checked(pinned, 30), status="FAILED_PRECONDITION"))
+        assert any(shares([mismatched], lambda: encode_checked(pinned, 30), status="FAILED_PRECONDITION"))
         encode_concurrently(pinned)
 
     def decode():
@@ -133,12 +135,12 @@ def test_a_pin_keeps_a_replica_with_other_files_out(address_of, replicas, strang
             stream = client.decode_stream()
             assert streamed(stream, ids_of(TEXT)) + stream.finish() == TEXT
 
-    wait_until(lambda: any(shares([stranger], decode, status="FAILED_PRECONDITION")))
+    wait_until(lambda: any(shares([mismatched], decode, status="FAILED_PRECONDITION")))
 
 
-def test_a_pin_that_no_replica_has_is_an_error(address_of, stranger, way):
+def test_a_pin_that_no_replica_has_is_an_error(address_of, mismatched, way):
     pin = model("demo").fingerprint
-    with connected(address_of([stranger]), [stranger], fingerprint=pin, retries=2) as client:
+    with connected(address_of([mismatched]), [mismatched], fingerprint=pin, retries=2) as client:
         with pytest.raises(FingerprintMismatch):
             client.encode(TEXT)
         with pytest.raises(FingerprintMismatch):
@@ -147,6 +149,7 @@ def test_a_pin_that_no_replica_has_is_an_error(address_of, stranger, way):
 
 def test_a_draining_replica_loses_its_calls_and_hands_on_its_streams(address_of, replicas, pool):
     leaving = pool.start_replica("--drain-delay=60")
+    pool.callback(leaving.process.kill)  # Or a failure here would cost the whole delay, in another test.
     members = [*replicas[:2], leaving]
     address, ids = address_of(members), ids_of(TEXT)
     # With no retries, only the health check can steer calls away.

@@ -54,7 +54,7 @@ def test_retiring_is_no_shutdown(tmp_path, workers):
     def keep_calling(address):
         calls = 0
         with Client(address) as client:
-            while not done.wait(0.002):
+            while not done.wait(0.01):
                 assert client.encode("Hello").ids == expected
                 calls += 1
         return calls
@@ -62,7 +62,7 @@ def test_retiring_is_no_shutdown(tmp_path, workers):
     def all_replaced():
         assert is_ready(server)
         assert server.metric("tokend_live_workers") == workers
-        counts.append(server.metric("tokend_requests_total"))
+        counts.append(server.metric("tokend_worker_requests_total"))
         return not first & set(server.worker_pids())
 
     with (
@@ -80,11 +80,11 @@ def test_retiring_is_no_shutdown(tmp_path, workers):
             calls = sum(caller.result() for caller in callers)
             assert watcher.result() == ["SERVING"]
             assert counts == sorted(counts)
-            encodes = [s for s in server.samples() if s.labels.get("method", "").startswith("Encode")]
-            answered = [
-                s for s in encodes if s.name == "tokend_requests_total" and s.labels["status"] == "OK"
+            encodes = [
+                server.metric("tokend_requests_total", method=name, status="OK")
+                for name in ("Encode", "EncodeStream")
             ]
-            assert sum(s.value for s in answered) >= calls > 0
+            assert sum(encodes) >= calls > 0
             assert [worker_at(f"unix:{tmp_path}/s.{n}") for n in range(workers)] == list(range(workers))
             wait_until(lambda: server.metric("tokend_worker_restarts_total") >= workers)
             assert {line["worker"] for line in server.logged("replacing a worker")} == set(range(workers))

@@ -47,9 +47,14 @@ def test_separate_clients_share_a_batch():
         assert server.metric("tokend_batch_size_sum") == 8
 
 
-@pytest.mark.parametrize("engine", ["library", "auto"])
+@pytest.fixture(scope="module", params=["library", "auto"])
+def engine_server(request):
+    with Server("--engine", request.param) as server:
+        yield server
+
+
 @pytest.mark.parametrize("direction", ["encode", "decode"])
-def test_the_loop_runs_while_the_engine_does(engine, direction):
+def test_the_loop_runs_while_the_engine_does(engine_server, direction):
     """The loop serves scrapes, so one that sees the batch taken but unfinished ran beside the engine."""
     # The library holds the GIL to read ids, so decode gets few ids of long tokens.
     longest = max(LIBRARY.get_vocab().items(), key=lambda item: (len(item[0]), item[1]))[1]
@@ -66,7 +71,8 @@ def test_the_loop_runs_while_the_engine_does(engine, direction):
         assert future.exception() is None
         return scrapes
 
-    with Server("--engine", engine) as server, channel(server.address) as connection:
+    server = engine_server
+    with channel(server.address) as connection:
         # One scrape could slip in before the engine starts and another after it ends, but not three.
         assert any(scrapes_beside_the_engine() >= 3 for _ in range(30))
 

@@ -8,18 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from harness.server import Server
 from tokend_client import AsyncClient, Client, FingerprintMismatch, Overloaded
 
 
-def test_a_closed_client_leaves_nothing_for_the_next_event_loop(caplog):
+def test_a_closed_client_leaves_nothing_for_the_next_event_loop(demo_server, caplog):
     async def close_with_open_streams(address):
         async with AsyncClient(address) as client:
             await asyncio.gather(*(client.encode("Hello") for _ in range(8)), client.decode_stream([5]))
 
-    with Server() as server:
-        for _ in range(10):
-            asyncio.run(close_with_open_streams(server.address))
+    for _ in range(10):
+        asyncio.run(close_with_open_streams(demo_server.address))
     assert [record.getMessage() for record in caplog.records] == []
 
 
@@ -66,7 +64,7 @@ async def test_a_call_that_grpc_shed_is_not_sent_again():
                 await client.encode("Hello")
 
 
-def test_threads_that_start_together_share_one_connection(monkeypatch):
+def test_threads_that_start_together_share_one_connection(demo_server, monkeypatch):
     opened, open_channel = [], grpc.insecure_channel
 
     def open_slowly(*arguments):
@@ -75,6 +73,6 @@ def test_threads_that_start_together_share_one_connection(monkeypatch):
         return open_channel(*arguments)
 
     monkeypatch.setattr(grpc, "insecure_channel", open_slowly)
-    with Server() as server, server.client(connections=1) as client, ThreadPoolExecutor(4) as threads:
+    with demo_server.client(connections=1) as client, ThreadPoolExecutor(4) as threads:
         assert len(set(threads.map(client.count, ["Hello"] * 4))) == 1
     assert len(opened) == 1

@@ -1,4 +1,4 @@
-"""A caller that sends and never reads: `python -m loadtest.faults.deaf_caller ADDRESS`.
+"""A caller that sends and never reads: `python -m loadtest.faults.stalled_reader ADDRESS`.
 
 It prints whether the server stopped taking its messages, and then waits to be killed.
 """
