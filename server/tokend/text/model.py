@@ -14,6 +14,10 @@ from tokend.text.tasks import Encoded, EncodeOptions, OffsetUnit
 from tokend.text.vocabulary import Vocabulary
 
 _SPAN_BYTES = 2 * ID_BYTES
+# Peak bytes for each id of a reply, in its costliest form, JSON. loadtest/request_memory.py checks them.
+_IDS_COST = 10
+_OFFSETS_COST = 40
+_TOKENS_COST = 32
 # The options that an engine meets by itself. Any other, a new one included, goes through `apply_options`.
 _ENGINE_OPTIONS = frozenset(
     EncodeOptions(add_special_tokens=add, split_special_tokens=split)
@@ -71,6 +75,19 @@ class Model:
             for text, ids in zip(texts, results, strict=True)
         ]
 
+    def memory_to_encode(self, size: int, options: EncodeOptions) -> int:
+        """Peak bytes for the worst text of this size, which has an id for each byte, and for its reply."""
+        memory = self.engine.memory_to_encode(size)
+        if options.count_only:
+            return memory
+        kept = size if options.max_tokens is None else min(size, options.max_tokens)
+        memory += _IDS_COST * kept
+        if options.offsets:
+            memory += _SPAN_BYTES * size + _OFFSETS_COST * kept
+        if options.return_tokens:
+            memory += _TOKENS_COST * kept
+        return memory
+
     def decode(self, sequences: Sequence[bytes], skip_special_tokens: bool) -> list[bytes | InvalidInput]:
         return self.engine.decode(sequences, skip_special_tokens=skip_special_tokens)
 
@@ -105,11 +122,10 @@ class Model:
         """The post-processor's ids are nowhere in the text, so each gets (0, 0)."""
         before, after = self._added_around(options)
         own_ids = memoryview(ids)[before * ID_BYTES : len(ids) - after * ID_BYTES]
-        # Unlike a join, this never holds the result twice.
-        spans = io.BytesIO()
-        spans.write(bytes(before * _SPAN_BYTES))
+        # Filled in place: a join, or a buffer that grows, would hold the result twice.
+        spans = io.BytesIO(bytes(len(ids) // ID_BYTES * _SPAN_BYTES))
+        spans.seek(before * _SPAN_BYTES)
         spans.writelines(self._offset_finder.find(text, own_ids, unit))
-        spans.write(bytes(after * _SPAN_BYTES))
         return spans.getvalue()
 
     def _truncate(self, encoded: Encoded, limit: int, options: EncodeOptions) -> None:
@@ -121,6 +137,11 @@ class Model:
             )
         start = before if options.truncation_side == "left" else limit - after
         end = start + encoded.count - limit
-        encoded.ids = encoded.ids[: start * ID_BYTES] + encoded.ids[end * ID_BYTES :]
-        encoded.offsets = encoded.offsets[: start * _SPAN_BYTES] + encoded.offsets[end * _SPAN_BYTES :]
+        encoded.ids = _without(encoded.ids, start * ID_BYTES, end * ID_BYTES)
+        encoded.offsets = _without(encoded.offsets, start * _SPAN_BYTES, end * _SPAN_BYTES)
         encoded.count, encoded.truncated = limit, True
+
+
+def _without(data: bytes, start: int, end: int) -> bytes:
+    view = memoryview(data)
+    return b"".join([view[:start], view[end:]])

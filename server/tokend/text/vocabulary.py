@@ -3,6 +3,9 @@
 import functools
 import re
 from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
 
 from tokend.text.byte_level import token_to_bytes
 from tokend.text.engine import Engine, view_ids
@@ -38,7 +41,9 @@ class Vocabulary:
         self.token = functools.cache(lambda token_id: engine.token(token_id) or "")
 
     def tokens(self, ids: bytes) -> list[str]:
-        return list(map(self.token, view_ids(ids)))
+        view = view_ids(ids)
+        # Told its length, numpy allocates once. A list that grows would be copied several times.
+        return cast(list[str], np.fromiter(map(self.token, view), object, len(view)).tolist())
 
     def bytes_of(self, token_id: int) -> bytes:
         """The text of a token, with a space for each metaspace. It may hold part of a character."""

@@ -19,6 +19,10 @@ from tokend.text.tasks import Chat, Encoded, EncodeOptions
 logger = logging.getLogger(__name__)
 
 DEFAULT_MAX_RENDER_BYTES = 32 << 20
+# Peak bytes, as loadtest/request_memory.py measures them. One emoji makes a string four bytes a character,
+# and a template copies it several times. A JSON value can be three bytes of a request, and become a dict.
+_COST_PER_BYTE = 24
+_COST_PER_JSON_VALUE = 288
 
 
 class _ModelTemplate:
@@ -62,6 +66,7 @@ class ChatEncoder:
         # Names this tokenizer in the shared cache, without keeping the model alive.
         self._cache_key = object()
         self._max_render_bytes = max_render_bytes
+        self._max_json_values = json_limits.values
         self._prefix, self._suffix = pack_ids(model.prefix_ids), pack_ids(model.suffix_ids)
         self._templates: dict[str, _ModelTemplate] = {}
         self._template_errors: dict[str, str] = {}
@@ -76,6 +81,17 @@ class ChatEncoder:
         """The prompt. Raises InvalidInput."""
         template = self.template(chat.tools is not None)
         return template.render(chat, template.variables(chat), self._max_render_bytes).decode()
+
+    def memory_to_encode(self, size: int, options: EncodeOptions) -> int:
+        """Peak bytes from parsing to the reply, for a request of this size that the template writes once."""
+        values = min(size // 3, self._max_json_values)
+        # `tojson` puts a space after each separator.
+        prompt = min(size + 2 * values, self._max_render_bytes)
+        return (
+            _COST_PER_BYTE * size
+            + _COST_PER_JSON_VALUE * values
+            + self._model.memory_to_encode(prompt, options)
+        )
 
     def encode(
         self, chats: Sequence[Chat], options: EncodeOptions, threads: int = 1

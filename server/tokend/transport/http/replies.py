@@ -56,9 +56,11 @@ def json_ids(packed: bytes) -> msgspec.Raw:
     return msgspec.Raw(orjson.dumps(np.frombuffer(packed, _ID), option=orjson.OPT_SERIALIZE_NUMPY))
 
 
-def json_spans(packed: bytes) -> msgspec.Raw:
+def json_spans(packed: bytes) -> list[msgspec.Raw]:
+    """Each item is a run of pairs: orjson takes 100 bytes for each row that it is given at once."""
     spans = np.frombuffer(packed, _ID).reshape(-1, 2)
-    return msgspec.Raw(orjson.dumps(spans, option=orjson.OPT_SERIALIZE_NUMPY))
+    runs = (spans[start : start + 8192] for start in range(0, len(spans), 8192))
+    return [msgspec.Raw(orjson.dumps(run, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]) for run in runs]
 
 
 def error_reply(error: RequestError, path: str = "") -> Reply:

@@ -28,7 +28,7 @@ class _Rendered(Struct, omit_defaults=True, gc=False):
     sampling_params: Raw
     stream: bool
     priority: int
-    token_offsets: Raw | None = None
+    token_offsets: list[Raw] | None = None
     cache_salt: str | None = None
 
 
