@@ -85,7 +85,7 @@ def test_the_client_stands_alone(source, tmp_path):
 def test_layers_import_only_downwards(layer):
     forbidden = [f"tokend.{higher}" for higher in LAYERS[LAYERS.index(layer) + 1 :]]
     if layer in ("text", "scheduling"):
-        forbidden += ["grpc", "google", "socket", "tokend_client", "uvicorn"]
+        forbidden += ["grpc", "google", "socket", "tokend_client", "ngh2", "httptools"]
     if layer == "text":
         forbidden += ["asyncio"]
     assert not [

@@ -112,9 +112,7 @@ class Lab:
         names = re.findall(r"model name\s*: (.*)\n", Path("/proc/cpuinfo").read_text()) or [
             platform.machine()
         ]
-        ours = ", ".join(
-            f"{name} {version(name)}" for name in ("tokenizers", "grpcio", "protobuf", "uvicorn")
-        )
+        ours = ", ".join(f"{name} {version(name)}" for name in ("tokenizers", "grpcio", "protobuf", "ngh2"))
         pins = [
             *re.findall(r"^\S+==\S+", Path(__file__).with_name("requirements.txt").read_text(), re.M),
             VLLM,

@@ -24,6 +24,7 @@ class Status(Enum):
     NOT_FOUND = (5, 404)
     RESOURCE_EXHAUSTED = (8, 429)
     FAILED_PRECONDITION = (9, 412)
+    UNIMPLEMENTED = (12, 501)
     INTERNAL = (13, 500)
     UNAVAILABLE = (14, 503)
     UNAUTHENTICATED = (16, 401)
@@ -81,6 +82,10 @@ class Overloaded(RequestError):
     status = Status.RESOURCE_EXHAUSTED
 
 
+class Unimplemented(RequestError):
+    status = Status.UNIMPLEMENTED
+
+
 class Cancelled(RequestError):
     status = Status.CANCELLED
 
@@ -102,10 +107,3 @@ def checked(result: T | RequestError) -> T:
     if isinstance(result, RequestError):
         raise result
     return result
-
-
-def status_of(error: BaseException) -> Status:
-    if isinstance(error, RequestError):
-        return error.status
-    # A task's cancellation is no Exception.
-    return Status.INTERNAL if isinstance(error, Exception) else Status.CANCELLED

@@ -1,103 +1,62 @@
-"""The batcher alone, over an operation that the test can hold up."""
+"""Batching, the fair share and working memory, on the batcher alone."""
 
 import asyncio
-import math
+import os
+import random
 import threading
-import time
+from collections import Counter
 
 import pytest
 
-from tokend.errors import Expired, Overloaded, RequestError
-from tokend.scheduling.batcher import ITEM_BYTES, Batcher
-from tokend.scheduling.budget import Budget
-from tokend.scheduling.limits import Limits, Tuning
-from tokend.scheduling.metrics import Metrics
+from tests.scheduling.rig import LONG, Rig
+from tokend.errors import Cancelled, Expired, OverLimit, Overloaded, RequestError
+from tokend.scheduling.batch import Job
+from tokend.scheduling.batcher import ITEM_BYTES
+from tokend.scheduling.door import Caller
+from tokend.scheduling.fair_queue import FairQueue
+from tokend.scheduling.limits import MIB, Limits
 from tokend.scheduling.worker_table import WorkerTable
-
-LONG = 100_000
-
-
-class Upper:
-    """Blocks on the item "hold" until released, and breaks on "break"."""
-
-    slowness = math.inf
-
-    def __init__(self):
-        self.batches, self.threads = [], set()
-        self.holding, self.release = threading.Event(), threading.Event()
-
-    def run(self, items, options, threads):
-        self.batches.append(list(items))
-        self.threads.add(threading.current_thread())
-        if "hold" in items:
-            self.holding.set()
-            assert self.release.wait(30)
-        if "break" in items:
-            raise KeyboardInterrupt  # Like a panic, no Exception.
-        return [item.upper() for item in items]
-
-    def record(self, items, results):
-        pass
-
-
-class Bench:
-    def __init__(self, limits=None, **tuning):
-        limits, worker_table = limits or Limits(), WorkerTable(1, 1)
-        metrics = Metrics([], [], worker_table)
-        self.budget = Budget(limits.max_inflight_bytes, metrics.inflight_bytes.series(0))
-        self.batcher = Batcher(limits, Tuning(**tuning), self.budget, metrics, worker_table, 0)
-        self.operation = Upper()
-
-    def submit(self, item, size=10, options=None, deadline=math.inf):
-        return self.batcher.submit(self.operation, options, [item], size, deadline)
-
-    async def hold(self, size=10):
-        job = self.submit("hold", size)
-        await asyncio.to_thread(self.operation.holding.wait, 30)
-        return job
-
-    async def release(self, *jobs):
-        self.operation.release.set()
-        return await asyncio.gather(*jobs, return_exceptions=True)
+from tokend.scheduling.working_memory import WorkingMemory
 
 
 async def test_what_waits_together_runs_together_up_to_the_budget():
-    bench = Bench(batch_bytes=3 * (10 + ITEM_BYTES))
-    jobs = [await bench.hold(), *map(bench.submit, "abcde")]
-    assert await bench.release(*jobs) == [["HOLD"], ["A"], ["B"], ["C"], ["D"], ["E"]]
-    assert bench.operation.batches == [["hold"], ["a", "b", "c"], ["d", "e"]]
-    assert threading.current_thread() not in bench.operation.threads
-    assert bench.budget.held == 0
+    rig = Rig(batch_bytes=3 * (10 + ITEM_BYTES))
+    jobs = [await rig.hold(), *map(rig.submit, "abcde")]
+    assert await rig.release(*jobs) == [["HOLD"], ["A"], ["B"], ["C"], ["D"], ["E"]]
+    assert rig.operation.batches == [["hold"], ["a", "b", "c"], ["d", "e"]]
+    assert threading.current_thread() not in rig.operation.threads
+    assert rig.budget.held == 0
 
 
 async def test_different_options_never_share_an_engine_call():
-    bench = Bench()
-    await asyncio.gather(*(bench.submit(item, options=item.isupper()) for item in "aBcD"))
-    assert bench.operation.batches == [["a", "c"], ["B", "D"]]
+    rig = Rig()
+    await asyncio.gather(*(rig.submit(item, options=item.isupper()) for item in "aBcD"))
+    assert rig.operation.batches == [["a", "c"], ["B", "D"]]
 
 
 async def test_a_short_request_passes_long_ones():
-    bench = Bench()
-    long_jobs = [await bench.hold(LONG), bench.submit("long", LONG)]
-    assert await bench.submit("short") == ["SHORT"]
+    rig = Rig()
+    long_jobs = [await rig.hold(LONG), rig.submit("long", LONG)]
+    assert await rig.submit("short") == ["SHORT"]
     assert not any(job.done() for job in long_jobs)
-    await bench.release(*long_jobs)
+    await rig.release(*long_jobs)
 
 
 async def test_cancelled_and_expired_requests_never_run():
-    bench = Bench()
-    held, cancelled = await bench.hold(), bench.submit("cancelled")
-    expired, kept = bench.submit("expired", deadline=time.monotonic()), bench.submit("kept")
-    cancelled.cancel()
-    _, error, _ = await bench.release(held, expired, kept)
+    rig = Rig()
+    held, cancelled = await rig.hold(), rig.submit("cancelled")
+    expired, kept = rig.submit("expired", timeout=0), rig.submit("kept")
+    cancelled.call.cancel()
+    assert isinstance(cancelled.result(), Cancelled)
+    _, error, _ = await rig.release(held, expired, kept)
     assert isinstance(error, Expired)
-    assert bench.operation.batches == [["hold"], ["kept"]]
-    assert bench.budget.held == 0
+    assert rig.operation.batches == [["hold"], ["kept"]]
+    assert rig.budget.held == 0
 
 
 async def test_an_item_that_breaks_the_engine_fails_alone():
-    bench = Bench()
-    first, [error], last = await asyncio.gather(*map(bench.submit, ["secret", "break", "b"]))
+    rig = Rig()
+    first, [error], last = await asyncio.gather(*map(rig.submit, ["secret", "break", "b"]))
     assert (first, last) == (["SECRET"], ["B"])
     assert type(error) is RequestError and "secret" not in str(error)
 
@@ -111,31 +70,109 @@ async def test_an_item_that_breaks_the_engine_fails_alone():
     ],
 )
 async def test_a_full_lane_refuses_at_once_and_recovers(limits, flag):
-    bench = Bench(limits)
-    held, queued = await bench.hold(LONG), bench.submit("queued", LONG)
+    rig = Rig(limits)
+    held, queued = await rig.hold(LONG), rig.submit("queued", LONG)
     await asyncio.sleep(0.01)
-    with pytest.raises(Overloaded, match=flag):
-        bench.submit("refused", LONG)
-    assert await bench.submit("short") == ["SHORT"]
-    queued.cancel()
-    assert await bench.release(held, bench.submit("next", LONG)) == [["HOLD"], ["NEXT"]]
+    refusal = rig.submit("refused", LONG).result()
+    assert isinstance(refusal, Overloaded) and flag in str(refusal)
+    assert await rig.submit("short") == ["SHORT"]
+    queued.call.cancel()
+    assert await rig.release(held, rig.submit("next", LONG)) == [["HOLD"], ["NEXT"]]
 
 
 async def test_the_optional_wait_ends_when_the_batch_is_full():
-    bench = Bench(batch_wait_ms=3_600_000, batch_bytes=2 * (10 + ITEM_BYTES))
-    first = bench.submit("a")
+    rig = Rig(batch_wait_ms=3_600_000, batch_bytes=2 * (10 + ITEM_BYTES))
+    first = rig.submit("a")
     await asyncio.sleep(0.02)
-    await asyncio.gather(first, bench.submit("b"))
-    assert bench.operation.batches == [["a", "b"]]
+    await asyncio.gather(first, rig.submit("b"))
+    assert rig.operation.batches == [["a", "b"]]
 
 
 async def test_only_small_batches_of_quick_work_skip_the_thread():
-    bench = Bench(inline_bytes=1000)
-    bench.operation.slowness = 1
-    await bench.submit("small", 500)
-    assert bench.operation.threads == {threading.current_thread()}
-    await bench.submit("large", 2000)
-    assert len(bench.operation.threads) == 2
+    rig = Rig(inline_bytes=1000)
+    rig.operation.cost_per_byte = 1
+    await rig.submit("small", 500)
+    assert rig.operation.threads == {threading.current_thread()}
+    await rig.submit("large", 2000)
+    assert len(rig.operation.threads) == 2
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_callers_that_keep_waiting_get_the_same_bytes(seed):
+    rng, queue, served = random.Random(seed), FairQueue(), Counter()
+    largest = {caller: rng.choice([100, 1000, 10_000]) for caller in range(rng.randrange(2, 6))}
+    numbers, expected = Counter(), Counter()
+
+    def push(caller):
+        queue.push(Job(None, [numbers[caller]], rng.randint(1, largest[caller]), caller, 0))
+        numbers[caller] += 1
+
+    for caller in largest:
+        for _ in range(rng.randrange(2, 50)):
+            push(caller)
+    for _ in range(2000):
+        job = next(queue.pop_while(lambda _: True, lambda _: False))
+        assert job.items == [expected[job.caller]]
+        expected[job.caller] += 1
+        served[job.caller] += job.size
+        push(job.caller)
+        assert max(served.values()) - min(served[caller] for caller in largest) <= max(largest.values())
+
+
+@pytest.mark.parametrize("connections", [1, 20])
+@pytest.mark.parametrize(
+    "limits",
+    [Limits(max_queue_bytes=20 * LONG), Limits(max_inflight_bytes=21 * LONG), Limits(max_queue_ms=100)],
+    ids=["bytes", "budget", "time"],
+)
+async def test_a_polite_caller_goes_next_and_the_greedy_one_is_refused(limits, connections):
+    rig = Rig(limits, batch_bytes=0)
+    greedy = [Caller(rig.door) for _ in range(connections)]
+    held = await rig.hold(LONG - ITEM_BYTES, greedy[0])
+    queued = [rig.submit("greedy", LONG - ITEM_BYTES, caller=greedy[n % connections]) for n in range(20)]
+    await asyncio.sleep(0.11 if limits.max_queue_ms == 100 else 0)
+    assert isinstance(rig.submit("more", LONG, caller=greedy[0]).result(), Overloaded)
+    polite = rig.submit("polite", LONG // 3)
+    answer, _, *others = await rig.release(polite, held, *queued)
+    assert answer == ["POLITE"] and rig.operation.batches[1] == ["polite"]
+    assert sum(isinstance(other, Overloaded) for other in others) <= 1 or limits.max_queue_ms == 100
+    assert rig.budget.held == 0
+
+
+async def test_a_request_too_large_for_the_working_memory_is_refused_by_name():
+    rig = Rig(memory=WorkingMemory(40 * MIB, 2))
+    assert await rig.submit("fits", 3 * MIB - ITEM_BYTES) == ["FITS"]
+    refusal = rig.submit("large", 3 * MIB).result()
+    assert isinstance(refusal, OverLimit) and "--max-working-bytes" in str(refusal)
+
+
+async def test_a_large_request_waits_for_another_workers_and_holds_up_nobody():
+    memory, (taken, tell), (told, end) = WorkingMemory(40 * MIB, 2), os.pipe(), os.pipe()
+    if (other_worker := os.fork()) == 0:
+        os.write(tell, bytes([memory.take_common()]))
+        os._exit(len(os.read(told, 1)))  # It dies holding the memory.
+    try:
+        assert os.read(taken, 1) == b"\1"
+        rig = Rig(memory=memory)
+        large = [rig.submit(item, 2 * MIB) for item in "ab"]
+        assert await rig.submit("other", MIB // 2, caller=Caller(rig.door)) == ["OTHER"]
+        assert not any(outcome.done() for outcome in large)
+    finally:
+        os.write(end, b".")
+        os.waitpid(other_worker, 0)
+    assert await asyncio.gather(*large) == [["A"], ["B"]]
+
+
+async def test_large_requests_wait_while_unread_replies_overflow_the_budget():
+    rig = Rig(Limits(max_inflight_bytes=4 * MIB))
+    held, large, slow_reader = await rig.hold(LONG), rig.submit("large", MIB), Caller(rig.door)
+    ordinary = rig.submit("ordinary", LONG, caller=Caller(rig.door))
+    slow_reader.set_unsent(5 * MIB)
+    await rig.release(held, ordinary)
+    await asyncio.sleep(0.02)
+    assert not large.done()
+    slow_reader.close()
+    assert await large == ["LARGE"]
 
 
 def test_long_prompts_borrow_only_idle_cores():

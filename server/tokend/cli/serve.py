@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import signal
 import sys
 from collections import Counter
@@ -20,9 +21,11 @@ from tokend.errors import StartupError
 from tokend.process import host
 from tokend.process.listeners import Listeners
 from tokend.process.logs import configure_logging
+from tokend.process.memory import fit_budgets
 from tokend.process.settings import Lifecycle
 from tokend.process.supervisor import Supervisor
 from tokend.process.worker import WorkerPlan
+from tokend.scheduling.door import BearerToken
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.service import Catalog
 from tokend.scheduling.worker_table import WorkerTable
@@ -30,9 +33,9 @@ from tokend.text.loading import load_model
 from tokend.text.model import Model
 from tokend.text.requests.settings import RenderSettings
 from tokend.text.sources import DEMO, Source, read_text_file
-from tokend.transport.access import Access, BearerToken, Tls
 from tokend.transport.http import app as http_app
-from tokend.transport.rpc import server as grpc_server
+from tokend.transport.rpc import methods as grpc_methods
+from tokend.transport.tls import Tls
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +52,8 @@ def serve(sources: tuple[str, ...], **flags: Any) -> None:
     configure_logging(flags["log_level"], flags["log_format"])
     # Until the supervisor takes over. As a container's first process, the default would ignore it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    access = _access(flags["token_file"], flags["tls_cert"], flags["tls_key"], flags["tls_client_ca"])
+    token = read_token(flags["token_file"])
+    tls = _tls(flags["tls_cert"], flags["tls_key"], flags["tls_client_ca"])
     cpus = host.available_cpus()
     worker_table = WorkerTable(flags["workers"] or math.ceil(cpus), cpus)
 
@@ -66,9 +70,10 @@ def serve(sources: tuple[str, ...], **flags: Any) -> None:
             flags["system_start_date"],
         )
         models = _load_models(sources or (DEMO,), flags, render_settings)
-        methods = (*grpc_server.METHODS, *http_app.METHODS)
+        flags |= _budgets_for_container(models, worker_table.workers, flags)
+        methods = (*grpc_methods.METHODS, *http_app.METHODS)
         catalog = Catalog(models, methods, take(Limits, flags), take(Tuning, flags), worker_table)
-        if exposed and access == Access():
+        if exposed and not (token or tls):
             logger.warning(
                 "listening beyond loopback with no TLS and no token, so anyone who can connect can call; "
                 "see --tls-cert and --token-file",
@@ -77,7 +82,9 @@ def serve(sources: tuple[str, ...], **flags: Any) -> None:
         plan = WorkerPlan(
             catalog,
             listeners,
-            access,
+            BearerToken(token) if token else None,
+            tls,
+            flags["grpc_server"],
             take(Lifecycle, flags),
             flags["escape_content"],
             flags["log_requests"],
@@ -88,16 +95,19 @@ def serve(sources: tuple[str, ...], **flags: Any) -> None:
         )
 
 
-def _access(
-    token_file: Path | None, certificate: Path | None, key: Path | None, client_ca: Path | None
-) -> Access:
-    token = read_token(token_file)
+def _tls(certificate: Path | None, key: Path | None, client_ca: Path | None) -> Tls | None:
     if (certificate or key or client_ca) and not (certificate and key):
         raise StartupError("TLS needs both --tls-cert and --tls-key; give the one that is missing")
-    return Access(
-        token=BearerToken(token) if token else None,
-        tls=Tls.load(certificate, key, client_ca) if certificate and key else None,
-    )
+    return Tls.load(certificate, key, client_ca) if certificate and key else None
+
+
+def _budgets_for_container(models: Sequence[Model], workers: int, flags: dict[str, Any]) -> dict[str, int]:
+    if (limit := host.memory_limit()) is None:
+        return {}
+    source_of = click.get_current_context().get_parameter_source
+    given = {name for name in flags if source_of(name) != click.core.ParameterSource.DEFAULT}
+    host.prepare_to_fork()  # So that what loading left behind is not counted.
+    return fit_budgets(limit, host.anonymous_bytes(os.getpid()), models, workers, flags, given)
 
 
 def _load_models(

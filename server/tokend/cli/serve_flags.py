@@ -6,6 +6,7 @@ from click import Choice, IntRange, Option
 
 from tokend.cli.option_types import FILE, Listed, file_mode, flags_of, template_arguments
 from tokend.process.settings import Lifecycle
+from tokend.process.worker import GrpcServerName
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.text.engine_choice import EngineChoice
 from tokend.text.requests.settings import ContentFormatChoice
@@ -70,6 +71,12 @@ GROUPS = {
         ),
         Option(
             ["--monitor"], metavar="ADDR", help="A further address with only health and metrics, without TLS."
+        ),
+        Option(
+            ["--grpc-server"],
+            type=Choice(get_args(GrpcServerName)),
+            default="nghttp2",
+            help="grpcio is the slower fallback.",
         ),
         Option(
             ["--socket-mode"], type=file_mode, default="660", metavar="MODE", help="For unix socket files."

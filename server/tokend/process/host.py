@@ -21,18 +21,34 @@ def available_cpus(
     return min([cores, *_quotas(cgroups, membership)])
 
 
+def memory_limit(
+    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int | None:
+    """The cgroup's limit, if it is below the machine's memory."""
+    limits = [
+        int(word)
+        for folder in _cgroup_folders("memory", cgroups, membership)
+        for word in _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
+        if word.isdigit() and int(word) < os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
+    ]
+    return min(limits, default=None)
+
+
 def _quotas(cgroups: Path, membership: Path) -> Iterator[float]:
+    for folder in _cgroup_folders("cpu", cgroups, membership):
+        version_1 = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        words = _words(folder / "cpu.max") or version_1
+        if len(words) == 2 and words[0].isdigit():
+            yield int(words[0]) / int(words[1])
+
+
+def _cgroup_folders(controller: str, cgroups: Path, membership: Path) -> Iterator[Path]:
     for line in _words(membership):
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # Any ancestor can set the quota. In a container, the mount itself is the container's group.
-        for level in (Path(group), *Path(group).parents):
-            folder = cgroups / ("cpu" if controllers else "") / level.relative_to("/")
-            version_1 = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
-            words = _words(folder / "cpu.max") or version_1
-            if len(words) == 2 and words[0].isdigit():
-                yield int(words[0]) / int(words[1])
+        if not controllers or controller in controllers.split(","):
+            # Any ancestor can set a limit. In a container, the mount itself is the container's group.
+            for level in (Path(group), *Path(group).parents):
+                yield cgroups / (controller if controllers else "") / level.relative_to("/")
 
 
 def _words(path: Path) -> list[str]:

@@ -1,7 +1,7 @@
 """Claims the server's addresses, before any model loads, and holds them until it exits.
 
-grpcio must open its own sockets, so each worker listens for itself. On TCP they share the port with
-SO_REUSEPORT. A unix socket cannot be shared: worker n listens on PATH.n, and PATH is a hard link
+A gRPC connection lasts, so each worker listens for itself, and clients can reach them all. On TCP they
+share the port with SO_REUSEPORT. On a unix socket worker n listens on PATH.n, and PATH is a hard link
 that the supervisor moves from one warm worker to the next. HTTP sockets are simply inherited.
 """
 
@@ -157,6 +157,19 @@ class Listeners(contextlib.ExitStack):
             listener.bind(str(path))
             self.push(on_failure.pop_all())
         return listener
+
+
+def listen_on(text: str) -> socket.socket:
+    """For an address that `binding_grpc` gave."""
+    if text.startswith("unix:"):
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(text.removeprefix("unix:"))
+    else:
+        address = parse_address(text)
+        assert isinstance(address, TcpAddress)
+        listener = _bind(address, socket.SO_REUSEPORT, socket.SO_REUSEADDR)
+    listener.listen(_BACKLOG)
+    return listener
 
 
 def _bind(address: TcpAddress, *options: int) -> socket.socket:

@@ -20,5 +20,5 @@ class Lifecycle:
         0.0, "Seconds after which gRPC clients must reconnect, and so find new replicas. 0 means never.", 0
     )
     http_timeout: float = flag(
-        75.0, "Seconds that an HTTP connection may idle, or take to send or read. 0 means no limit.", 0
+        75.0, "Seconds that a caller may take to send or read, or idle on HTTP/1.1. 0 means no limit.", 0
     )

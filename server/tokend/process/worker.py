@@ -7,20 +7,31 @@ import signal
 import sys
 import time
 from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 import uvloop
 
 from tokend.process import host, logs
-from tokend.process.listeners import Listeners
+from tokend.process.listeners import HttpListener, Listeners, listen_on
 from tokend.process.settings import Lifecycle
+from tokend.scheduling.door import BearerToken
 from tokend.scheduling.service import Catalog, Service
-from tokend.transport.access import Access
-from tokend.transport.http.server import HttpServer
-from tokend.transport.rpc.server import GrpcServer
+from tokend.transport.acceptor import Acceptor
+from tokend.transport.http.app import App
+from tokend.transport.http.connection import HttpConnection
+from tokend.transport.rpc.grpcio_server import GrpcioServer
+from tokend.transport.rpc.http2 import Http2Server
+from tokend.transport.rpc.methods import Methods
+from tokend.transport.tls import Tls
+
+GrpcServerName = Literal["nghttp2", "grpcio"]
 
 # Tells a worker that its replacement is serving. Unlike SIGTERM, this is no shutdown of the server.
 RETIRE = signal.SIGUSR1
 
+# The monitor address gets this share of the connections that HTTP may have.
+_MONITOR_SHARE = 1 / 8
 _BEAT_SECONDS = 0.25
 _BEATS_PER_FULL_COLLECTION = 20
 
@@ -31,7 +42,9 @@ class WorkerPlan:
 
     catalog: Catalog
     listeners: Listeners
-    access: Access
+    token: BearerToken | None
+    tls: Tls | None
+    grpc_server: GrpcServerName
     lifecycle: Lifecycle
     escape_content: bool
     log_requests: bool
@@ -54,34 +67,52 @@ async def _serve(plan: WorkerPlan, worker: int) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop_signals.put_nowait, number)
 
     service = Service(
-        plan.catalog, worker, escape_content=plan.escape_content, log_requests=plan.log_requests
+        plan.catalog,
+        worker,
+        escape_content=plan.escape_content,
+        log_requests=plan.log_requests,
+        token=plan.token,
     )
     heartbeat = asyncio.create_task(_beat(service))
     await service.warm_up()
 
-    grpc_server = GrpcServer(service, plan.access, lifecycle.max_connection_age)
-    with plan.listeners.binding_grpc(worker) as addresses:
-        await grpc_server.start(addresses)
-    http_servers = []
-    for listener in plan.listeners.http:
-        http_servers.append(
-            HttpServer(service, plan.access, lifecycle.http_timeout, monitor_only=listener.monitor_only)
-        )
-        await http_servers[-1].start(listener.socket)
+    methods = Methods(service)
+    grpc_server = await _start_grpc(plan, methods)
+    http_servers = [_start_http(plan, service, listener) for listener in plan.listeners.http]
     worker_table.set_warm(worker, True)
 
     while not worker_table.has_been_ready() and stop_signals.empty():
         await asyncio.sleep(0.002)
-    await grpc_server.set_serving(True)
+    methods.health.set(True)
 
     if await stop_signals.get() != RETIRE:
         service.draining = True
-        await grpc_server.set_serving(False)
+        methods.health.set(False)
         await asyncio.sleep(lifecycle.drain_delay)
     worker_table.set_warm(worker, False)
     grace = lifecycle.drain_timeout
     await asyncio.gather(grpc_server.stop(grace), *(server.stop(grace) for server in http_servers))
     heartbeat.cancel()
+
+
+async def _start_grpc(plan: WorkerPlan, methods: Methods) -> Http2Server | GrpcioServer:
+    age = plan.lifecycle.max_connection_age
+    with plan.listeners.binding_grpc(methods.service.worker) as addresses:
+        if plan.grpc_server == "grpcio":
+            await (fallback := GrpcioServer(methods, plan.tls, age)).start(addresses)
+            return fallback
+        server = Http2Server(methods, plan.tls, plan.lifecycle.http_timeout, age)
+        server.start(map(listen_on, addresses))
+        return server
+
+
+def _start_http(plan: WorkerPlan, service: Service, listener: HttpListener) -> Acceptor:
+    connect = partial(HttpConnection, App(service, listener.monitor_only))
+    tls = plan.tls.http1 if plan.tls and not listener.monitor_only else None
+    share = _MONITOR_SHARE if listener.monitor_only else 1
+    acceptor = Acceptor(service, connect, tls, plan.lifecycle.http_timeout, share)
+    acceptor.listen(listener.socket)
+    return acceptor
 
 
 async def _beat(service: Service) -> None:

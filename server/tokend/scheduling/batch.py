@@ -1,8 +1,7 @@
 """A request as a job, and the jobs that go to the engine together."""
 
-import asyncio
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -17,7 +16,10 @@ class Operation(Protocol[Result]):
     """One kind of work on one model."""
 
     # How long a byte takes, relative to the kernel; infinite if there is no telling.
-    slowness: float
+    cost_per_byte: float
+
+    def memory(self, size: int, options: Any) -> int:
+        """The most working memory that `size` bytes of items can take."""
 
     def run(self, items: list[Any], options: Any, threads: int) -> Sequence[Result]:
         """A result for each item, on any thread."""
@@ -29,34 +31,65 @@ class Operation(Protocol[Result]):
 Kind = tuple[Operation[Result], Hashable]
 
 
-class Job(asyncio.Future[Sequence[Result]], Generic[Result]):
-    """A request's place in a queue, and then its results. Cancelling it gives up the place."""
+class Job(Generic[Result]):
+    """A request's place in a queue, and then its results.
 
-    __slots__ = ("deadline", "items", "kind", "queued_at", "size", "withdraw")
+    A call's handler awaits it, and resumes the moment that it is done, where a future would take a turn of
+    the loop. Cancelling it gives up the place.
+    """
 
-    # The operation and its options. Jobs of one kind can share an engine call.
-    kind: Kind[Result]
-    items: Sequence[Any]
-    size: int
-    deadline: float
-    queued_at: float
+    __slots__ = (
+        "_on_done", "caller", "deadline", "items", "kind", "memory", "outcome", "queued_at", "size",
+        "withdraw",
+    )  # fmt: skip
+
     withdraw: Callable[["Job[Result]"], None]
 
-    def cancel(self, msg: Any = None) -> bool:
+    def __init__(
+        self, kind: Kind[Result], items: Sequence[Any], size: int, caller: Hashable, deadline: float
+    ) -> None:
+        # The operation and its options. Jobs of one kind can share an engine call.
+        self.kind = kind
+        self.items = items
+        self.size = size
+        self.caller = caller
+        self.deadline = deadline
+        self.queued_at = monotonic()
+        self.memory = 0
+        self.outcome: Sequence[Result] | RequestError | None = None
+        self._on_done: Callable[[Job[Result]], None] | None = None
+
+    def __await__(self) -> Generator["Job[Result]", None, Sequence[Result]]:
+        while self.outcome is None:
+            yield self
+        outcome, self.outcome = self.outcome, None
+        if isinstance(outcome, RequestError):
+            raise outcome
+        return outcome
+
+    def add_done_callback(self, on_done: Callable[["Job[Result]"], None]) -> None:
+        self._on_done = on_done
+
+    def finish(self, outcome: Sequence[Result] | RequestError) -> None:
+        self.outcome, on_done, self._on_done = outcome, self._on_done, None
+        if on_done is not None:
+            on_done(self)
+
+    def cancel(self) -> None:
+        self._on_done = None
         self.withdraw(self)
-        return super().cancel(msg)
 
 
 class Batch:
     """Only `run` may happen off the event loop."""
 
-    __slots__ = ("_items", "_jobs", "_results", "cost", "count", "size")
+    __slots__ = ("_items", "_jobs", "_results", "cost", "count", "memory", "size")
 
     def __init__(self) -> None:
         self._jobs: dict[Kind[Any], list[Job[Any]]] = {}
         self._items: list[list[Any]] = []
         self._results: list[Sequence[Any]] = []
-        self.count = self.size = 0
+        self.count = self.size = self.memory = 0
         # In bytes of the kernel's work.
         self.cost = 0.0
 
@@ -64,7 +97,8 @@ class Batch:
         self._jobs.setdefault(job.kind, []).append(job)
         self.count += 1
         self.size += job.size
-        self.cost += job.size * job.kind[0].slowness
+        self.memory += job.memory
+        self.cost += job.size * job.kind[0].cost_per_byte
 
     def run(self, threads: int) -> float:
         """Gives the seconds that it took, and never raises."""
@@ -76,13 +110,12 @@ class Batch:
 
     def answer(self) -> None:
         for (kind, jobs), items, results in zip(self._jobs.items(), self._items, self._results, strict=True):
+            kind[0].record(items, results)
             start = 0
             for job in jobs:
                 end = start + len(job.items)
-                if not job.done():
-                    job.set_result(results[start:end])
+                job.finish(results[start:end])
                 start = end
-            kind[0].record(items, results)
 
 
 def _results(kind: Kind[Any], items: list[Any], threads: int) -> Sequence[Any]:

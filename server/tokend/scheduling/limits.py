@@ -33,6 +33,9 @@ class Limits:
     max_inflight_bytes: int = flag(
         256 * MIB, "All that a worker holds for callers: bodies, queued work, open sequences, unread replies."
     )
+    max_working_bytes: int = flag(
+        0, "Memory that the engines of all workers may take at once, as they run. 0 means no limit.", 0
+    )
     max_queue_bytes: int = flag(64 * MIB, "Requests waiting in each of a worker's two lanes.")
     max_queue_ms: int = flag(2000, "A lane refuses new work that would have to wait longer than this.")
 

@@ -38,6 +38,8 @@ class Metrics(Collector):
         work = model | {"direction": ["encode", "decode"]}
 
         self.requests = _counter("tokend_requests", "Requests that have ended.", call | status)
+        reason = {"reason": ["unknown_method", "protocol", "handshake", "timeout", "capacity"]}
+        self.refusals = _counter("tokend_refusals", "Calls and connections refused unread.", reason)
         self.latency = _histogram("tokend_request_duration_seconds", "From arrival to reply.", call, _SECONDS)
         self.queue_wait = _histogram(
             "tokend_queue_wait_seconds", "From admission to a batch.", lane, _SECONDS

@@ -11,13 +11,10 @@ from tokend.text.model import Model
 from tokend.text.requests.encoder import Request, RequestEncoder
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
-# The library's slowest pipelines take about this many times as long as the kernel's hardest text.
-_LIBRARY_SLOWNESS = 16
-
 
 class _Counted:
     def __init__(self, model: Model, direction: str, metrics: Metrics, worker: int) -> None:
-        self.slowness: float = 1 if model.engine.name == "kernel" else _LIBRARY_SLOWNESS
+        self.cost_per_byte = model.engine.cost_per_byte
         self._model = model
         self._tokens = metrics.tokens.series(worker, model.name, direction)
         self._text_bytes = metrics.text_bytes.series(worker, model.name, direction)
@@ -26,6 +23,9 @@ class _Counted:
 class EncodeTexts(_Counted):
     def __init__(self, model: Model, metrics: Metrics, worker: int) -> None:
         super().__init__(model, "encode", metrics, worker)
+
+    def memory(self, size: int, options: EncodeOptions) -> int:
+        return self._model.engine.memory_to_encode(size)
 
     def run(
         self, items: list[bytes], options: EncodeOptions, threads: int
@@ -42,11 +42,14 @@ class EncodeChats(_Counted):
         self, model: Model, encoder: ChatEncoder, cache: HistoryCache, metrics: Metrics, worker: int
     ) -> None:
         super().__init__(model, "encode", metrics, worker)
-        self.slowness = math.inf  # A template is a program.
+        self.cost_per_byte = math.inf  # A template is a program.
         self._encoder, self._cache = encoder, cache
         self._hits = metrics.chat_cache.series(worker, model.name, "hit")
         self._misses = metrics.chat_cache.series(worker, model.name, "miss")
         self._cache_size = metrics.chat_cache_size.series(worker)
+
+    def memory(self, size: int, options: EncodeOptions) -> int:
+        return self._model.engine.memory_to_encode(size)
 
     def run(
         self, items: list[Chat], options: EncodeOptions, threads: int
@@ -67,8 +70,11 @@ class EncodeRequests:
     """Whole request bodies, which are parsed here, on the lane's thread. They count as chats do."""
 
     def __init__(self, encoder: RequestEncoder, chats: EncodeChats) -> None:
-        self.slowness = chats.slowness
+        self.cost_per_byte = chats.cost_per_byte
         self.encoder, self._chats = encoder, chats
+
+    def memory(self, size: int, options: EncodeOptions) -> int:
+        return self._chats.memory(size, options)
 
     def run(
         self, items: list[Request], options: EncodeOptions, threads: int
@@ -82,6 +88,9 @@ class EncodeRequests:
 class DecodeSequences(_Counted):
     def __init__(self, model: Model, metrics: Metrics, worker: int) -> None:
         super().__init__(model, "decode", metrics, worker)
+
+    def memory(self, size: int, options: bool) -> int:
+        return self._model.engine.memory_to_decode(size // ID_BYTES)
 
     def run(self, items: list[bytes], options: bool, threads: int) -> Sequence[bytes | RequestError]:
         return self._model.decode(items, skip_special_tokens=options)

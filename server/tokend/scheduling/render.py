@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokend.errors import BadField, RequestError, checked
 from tokend.scheduling.batch import Job
-from tokend.scheduling.calls import Call
+from tokend.scheduling.call import Call
 from tokend.scheduling.service import Served, Service
 from tokend.text.requests.bodies import Body, Detokenize, OnePrompt, Tokenize
 from tokend.text.requests.encoder import Request

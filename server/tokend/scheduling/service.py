@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from tokend.errors import InvalidInput, OtherFingerprint, RequestError, UnknownModel
 from tokend.scheduling.batch import Job
 from tokend.scheduling.batcher import Batcher
-from tokend.scheduling.budget import Budget
-from tokend.scheduling.calls import Call, CallLog
+from tokend.scheduling.budget import MemoryBudget
+from tokend.scheduling.call import Call
+from tokend.scheduling.call_log import CallLog
+from tokend.scheduling.door import BearerToken, Door
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.metrics import Metrics
 from tokend.scheduling.operations import DecodeSequences, EncodeChats, EncodeRequests, EncodeTexts
 from tokend.scheduling.worker_table import WorkerTable
+from tokend.scheduling.working_memory import WorkingMemory
 from tokend.text.chat import ChatEncoder, HistoryCache
 from tokend.text.engine import ID_BYTES
 from tokend.text.json_input import JsonLimits
@@ -34,6 +37,7 @@ class Catalog:
     ) -> None:
         self.models, self.limits, self.tuning, self.worker_table = models, limits, tuning, worker_table
         self.metrics = Metrics(methods, models, worker_table)
+        self.working_memory = WorkingMemory(limits.max_working_bytes, worker_table.workers)
         self.history = HistoryCache(tuning.chat_cache_bytes)
         json_limits = JsonLimits(limits.max_json_depth, limits.max_json_values)
         self.chat_encoders = [
@@ -61,15 +65,25 @@ class Served:
 class Service:
     """Methods refuse at once by raising. A job's results hold the errors of single items."""
 
-    def __init__(self, catalog: Catalog, worker: int, *, escape_content: bool, log_requests: bool) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        worker: int,
+        *,
+        escape_content: bool = False,
+        log_requests: bool = False,
+        token: BearerToken | None = None,
+    ) -> None:
         self.models, self.limits, self.worker_table = catalog.models, catalog.limits, catalog.worker_table
         self.metrics = metrics = catalog.metrics
         self.worker = worker
         self.escape_content = escape_content
         self.draining = False
-        self.calls = CallLog(metrics, worker, log_requests)
-        self.budget = Budget(self.limits.max_inflight_bytes, metrics.inflight_bytes.series(worker))
-        self.batcher = Batcher(self.limits, catalog.tuning, self.budget, metrics, self.worker_table, worker)
+        budget = MemoryBudget(self.limits.max_inflight_bytes, metrics.inflight_bytes.series(worker))
+        self.door = Door(self.limits, budget, CallLog(metrics, worker, log_requests), token)
+        self.batcher = Batcher(
+            self.door, catalog.tuning, catalog.working_memory, metrics, self.worker_table, worker
+        )
         self._served: dict[str, Served] = {}
         for model, chat_encoder, request_encoder, detokenizer in zip(
             self.models, catalog.chat_encoders, catalog.request_encoders, catalog.detokenizers, strict=True
@@ -106,12 +120,12 @@ class Service:
     def uses_tools(self, model: Model) -> bool:
         return self._served[model.name].requests.encoder.uses_tools
 
-    def check_size(self, size: int) -> None:
-        """Transports make these three checks early, before they build an object for each item."""
-        if size > self.limits.max_request_bytes:
-            self.limits.check("max_request_bytes", size, "a request of {} bytes")
+    def count_refusal(self, reason: str) -> None:
+        """For what a transport refuses before there is a call."""
+        self.metrics.refusals.series(self.worker, reason).add()
 
     def check_batch_length(self, items: int) -> None:
+        """Transports make this check and the next early, before they build an object for each item."""
         self.limits.check("max_batch_items", items, "a batch of {} items")
 
     def check_chat_length(self, messages: int) -> None:
@@ -122,18 +136,18 @@ class Service:
     ) -> Job[Encoded | RequestError]:
         if len(texts) > 1:
             self.check_batch_length(len(texts))
-        return self.batcher.submit(served.texts, options, texts, sum(map(len, texts)), call.deadline)
+        return self.batcher.submit(call, served.texts, options, texts, sum(map(len, texts)))
 
     def encode_chat(
         self, call: Call, served: Served, chat: Chat, options: EncodeOptions
     ) -> Job[Encoded | RequestError]:
         self.check_chat_length(len(chat.messages))
-        return self.batcher.submit(served.chats, options, [chat], call.size, call.deadline)
+        return self.batcher.submit(call, served.chats, options, [chat], call.size)
 
     def encode_request(
         self, call: Call, served: Served, request: Request, options: EncodeOptions
     ) -> Job[list[Encoded] | RequestError]:
-        return self.batcher.submit(served.requests, options, [request], call.size, call.deadline)
+        return self.batcher.submit(call, served.requests, options, [request], call.size)
 
     def decode(
         self, call: Call, served: Served, sequences: Sequence[bytes], skip_special_tokens: bool
@@ -143,7 +157,7 @@ class Service:
         self.limits.check("max_decode_ids", size // ID_BYTES, "a request of {} ids")
         for ids in sequences:
             check_packed(ids)
-        return self.batcher.submit(served.sequences, skip_special_tokens, sequences, size, call.deadline)
+        return self.batcher.submit(call, served.sequences, skip_special_tokens, sequences, size)
 
     async def warm_up(self) -> None:
         """Starts both lanes' threads and touches every engine, so that no caller pays for it."""

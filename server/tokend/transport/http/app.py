@@ -1,109 +1,131 @@
-"""The ASGI application: admits each request, runs its route, and turns errors into replies."""
+"""Which reply a request gets: a probe's at once, or a route's through a call."""
 
-import asyncio
-import logging
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Callable
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from tokend.errors import RequestError, Status, status_of
-from tokend.scheduling.calls import Call
-from tokend.scheduling.limits import KIB
+from tokend.errors import OverLimit, RequestError
+from tokend.scheduling.call import Call, Headers
+from tokend.scheduling.door import Caller
 from tokend.scheduling.service import Service
-from tokend.transport.access import Access
-from tokend.transport.http import routes
-from tokend.transport.http.body import Body, Receive
+from tokend.transport.compression import inflate
 from tokend.transport.http.replies import TEXT, BadHttp, Reply, error_reply, to_json
-
-logger = logging.getLogger(__name__)
-
-Send = Callable[[dict[str, Any]], Awaitable[None]]
+from tokend.transport.http.routes import ROUTES, Route
 
 # The values of the metrics' method label.
-METHODS = tuple(routes.ROUTES)
+METHODS = tuple(ROUTES)
 
-# A larger reply goes out in pieces, as the caller reads, and counts against the budget meanwhile.
-_PIECE_BYTES = 64 * KIB
+_CODINGS = {b"": False, b"identity": False, b"gzip": True, b"x-gzip": True, b"deflate": True}
 
 
 class App:
-    def __init__(self, service: Service, access: Access, monitor_only: bool) -> None:
-        self._service, self._token = service, access.token
-        self._routes = {} if monitor_only else routes.ROUTES
-        self._open_routes: dict[str, Callable[[], Reply]] = {
+    def __init__(self, service: Service, monitor_only: bool) -> None:
+        self.service = service
+        routes = {} if monitor_only else ROUTES
+        self.routes = {(method.encode(), path): route for path, (method, route) in routes.items()}
+        self.routes |= {(b"HEAD", path): route for path, (method, route) in routes.items() if method == "GET"}
+        self._methods = {path: method for path, (method, _) in routes.items()}
+        self._probes: dict[str, Callable[[], Reply]] = {
             "/metrics": lambda: Reply(service.metrics.render(), 200, CONTENT_TYPE_PLAIN_0_0_4.encode()),
             "/healthz": lambda: Reply(b"ok\n", 200, TEXT),
             "/readyz": self._readiness,
             "/health": self._readiness,
         }
+        self._methods |= dict.fromkeys(self._probes, "GET")
 
-    async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
-        path, headers = scope["path"], dict(scope["headers"])
-        body = Body(self._service, headers, receive)
-        method, route = self._routes.get(path, ("GET", None))
-        if route is None and path not in self._open_routes:
-            known = ", ".join([*self._routes, *self._open_routes])
-            reply = error_reply(BadHttp(404, f"there is no such route; choose from: {known}"))
-        elif scope["method"] != method and (scope["method"], method) != ("HEAD", "GET"):
-            reply = error_reply(BadHttp(405, f"{path} takes {method}; use that method"))
-            reply = reply._replace(headers=((b"allow", method.encode()),))
-        elif route is None:
-            reply = self._open_routes[path]()
-        else:
-            reply = await self._call(Call(path), route, headers, body)
-        await self._send(reply, body, send)
+    def without_route(self, method: bytes, path: str) -> Reply:
+        if path in self._probes and method in (b"GET", b"HEAD"):
+            return self._probes[path]()
+        self.service.count_refusal("unknown_method")
+        if path not in self._methods:
+            return error_reply(
+                BadHttp(404, f"there is no such route; choose from: {', '.join(self._methods)}")
+            )
+        reply = error_reply(BadHttp(405, f"{path} takes {self._methods[path]}; use that method"))
+        return reply._replace(headers=((b"allow", self._methods[path].encode()),))
 
     def _readiness(self) -> Reply:
-        return Reply(b"ready\n", 200, TEXT) if self._service.ready else Reply(b"not ready\n", 503, TEXT)
+        return Reply(b"ready\n", 200, TEXT) if self.service.ready else Reply(b"not ready\n", 503, TEXT)
 
-    async def _call(self, call: Call, route: routes.Route, headers: dict[bytes, bytes], body: Body) -> Reply:
-        service = self._service
-        call.request_id = headers.get(b"x-request-id", b"").decode("latin-1")
-        call.traceparent = headers.get(b"traceparent", b"").decode("latin-1")
-        try:
-            if self._token is not None:
-                self._token.check(headers.get(b"authorization", b"").decode("latin-1"))
-            data = await body.read()
-            call.size = len(data)
-            # The batcher counts the job made from the body, but the body itself lives as long.
-            service.budget.hold(call.size)
-            try:
-                reply = Reply(to_json(await route(service, call, data)))
-            finally:
-                service.budget.release(call.size)
-        except BaseException as error:
-            service.calls.end(call, status_of(error))
-            if isinstance(error, RequestError):
-                # A route's frame may hold the error, and that cycle would keep the body in memory.
-                return error_reply(error.with_traceback(None), call.method)
-            if not isinstance(error, Exception):
-                raise
-            logger.error("an HTTP route failed", exc_info=error)
-            return error_reply(RequestError("tokend failed; see the server's log"), call.method)
-        service.calls.end(call, Status.OK)
-        return reply
 
-    async def _send(self, reply: Reply, body: Body, send: Send) -> None:
-        size = len(reply.body)
-        headers = [(b"content-type", reply.content_type), (b"content-length", b"%d" % size), *reply.headers]
-        if body.unread or self._service.draining:
-            headers.append((b"connection", b"close"))
-        start = {"type": "http.response.start", "status": reply.status, "headers": headers}
-        if size <= _PIECE_BYTES and not body.unread:
-            await send(start)
-            await send({"type": "http.response.body", "body": reply.body})
+class Exchange:
+    """One request and its reply."""
+
+    __slots__ = (
+        "_app", "_length", "_on_reply", "_parts", "_received", "_route", "call", "is_received", "keep_alive",
+        "method", "path", "reply",
+    )  # fmt: skip
+
+    def __init__(
+        self, app: App, method: bytes, path: str, keep_alive: bool, on_reply: Callable[[], None]
+    ) -> None:
+        self._app, self._on_reply = app, on_reply
+        self._route = app.routes.get((method, path))
+        self._parts: list[bytes] = []
+        self._length = self._received = 0
+        self.method, self.path, self.keep_alive = method, path, keep_alive
+        self.call: Call | None = None
+        self.reply: Reply | None = None
+        self.is_received = False
+
+    def open(self, caller: Caller, headers: Headers) -> None:
+        if self._route is None:
             return
-        self._service.budget.hold(size)
         try:
-            await send(start)
-            for count, offset in enumerate(range(0, size, _PIECE_BYTES), 1):
-                piece = memoryview(reply.body)[offset : offset + _PIECE_BYTES]
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
-                if count % 16 == 0:  # A quick reader never makes `send` wait.
-                    await asyncio.sleep(0)
-            # Closing on unread bytes would reset the connection, and the caller might never see why.
-            await body.discard()
-            await send({"type": "http.response.body"})
-        finally:
-            self._service.budget.release(size)
+            call = self.call = caller.open(self.path, headers, self._respond)
+            self._length = int(headers.get(b"content-length", b"").lstrip(b"0").strip() or 0)
+            call.check_size(self._length)
+            if headers.get(b"content-encoding", b"").lower() not in _CODINGS:
+                raise BadHttp(415, "the Content-Encoding is not supported; use gzip, deflate or none")
+        except RequestError as error:
+            self._refuse(error)
+
+    def on_body(self, data: bytes) -> None:
+        """The budget is charged as bytes arrive: a Content-Length alone must not tie it up."""
+        if (call := self.call) is not None:
+            self._received += len(data)
+            try:
+                call.receive(self._received, len(data) == self._length)
+            except RequestError as error:
+                self._refuse(error)
+                return
+            if len(data) < 256 and self._parts and len(self._parts[-1]) < 4096:
+                self._parts[-1] += data  # Or tiny chunks would each cost an object that nothing counts.
+            else:
+                self._parts.append(data)
+
+    def on_end(self) -> None:
+        self.is_received = True
+        if self.call is not None and self._route is not None:
+            data = b"".join(self._parts)
+            self._parts.clear()
+            self.call.run(self._handle(self._route, self.call, data))
+
+    def take_reply(self) -> Reply:
+        return self.reply or self._app.without_route(self.method, self.path)
+
+    async def _handle(self, route: Route, call: Call, data: bytes) -> Reply:
+        if _CODINGS[call.headers.get(b"content-encoding", b"").lower()]:
+            try:
+                data = await inflate(data, call.receive)
+            except OverLimit as error:
+                raise _too_large(error) from None
+        return Reply(to_json(await route(self._app.service, call, data)))
+
+    def _refuse(self, error: RequestError) -> None:
+        if self.call is None:
+            self._respond(error)
+        else:
+            self.call.fail(_too_large(error) if isinstance(error, OverLimit) else error)
+
+    def _respond(self, outcome: Reply | RequestError) -> None:
+        self.call, self.reply = (
+            None,
+            error_reply(outcome, self.path) if isinstance(outcome, RequestError) else outcome,
+        )
+        self._parts.clear()
+        self._on_reply()
+
+
+def _too_large(error: OverLimit) -> BadHttp:
+    return BadHttp(413, str(error))

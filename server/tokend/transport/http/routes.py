@@ -8,7 +8,7 @@ from msgspec import Raw, Struct, structs
 
 from tokend.errors import checked
 from tokend.scheduling import render
-from tokend.scheduling.calls import Call
+from tokend.scheduling.call import Call
 from tokend.scheduling.service import Served, Service
 from tokend.text.requests.bodies import PARSERS, Addressed, Body, parse_detokenize, parse_tokenize
 from tokend.text.spec import Json

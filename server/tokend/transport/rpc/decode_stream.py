@@ -1,78 +1,63 @@
 """DecodeStream: one engine step for many sequences in each message."""
 
-from tokend.errors import Status, status_of
-from tokend.scheduling.calls import Call
-from tokend.scheduling.sequences import SequenceTable, Update
+from tokend.scheduling.call import Call
+from tokend.scheduling.sequences import Open, Prefill, SequenceTable, Step, Update
 from tokend.scheduling.service import Service, check_packed
-from tokend.text.engine import ID_BYTES, view_ids
+from tokend.text.engine import view_ids
 from tokend.transport.rpc import messages
-from tokend.transport.rpc.stream import Context, Stream
+from tokend.transport.rpc.stream import Channel, Stream
 from tokend_client.proto import wire_pb2 as wire
-
-# Clients merge unrelated calls into one step, so a low --max-batch-items must not fail them together.
-_ALWAYS_ALLOWED = 16384
 
 
 class DecodeStream(Stream):
-    def __init__(self, service: Service, opening: Call, context: Context) -> None:
-        super().__init__(service, opening, context)
+    def __init__(self, service: Service, opening: Call, channel: Channel) -> None:
+        super().__init__(service, opening, channel)
         self._table: SequenceTable | None = None
+
+    async def answer(self, data: bytes) -> bytes:
+        """The reply to one message."""
+        service = self._service
+        with self._opening.child() as call:
+            call.model = self._opening.model
+            call.check_size(len(data))
+            opens = wire.DecodeStreamRequest.OPEN_FIELD_NUMBER
+            messages.check_item_count(service, data, "max_batch_items", opens)
+            request = messages.parse_with_ids(wire.DecodeStreamRequest, data)
+            if self._table is None:
+                served = service.select(call, request.model, request.fingerprint)
+                self._table, self._opening.model = SequenceTable(service, served, self._opening), call.model
+            texts, updates = await self._table.apply(_step_of(request))
+            reply = wire.DecodeStreamResponse(texts=texts)
+            for number, update in updates.items():
+                _write_update(reply.updates.add(sequence=number), update)
+            return reply.SerializeToString()
 
     async def _read(self) -> None:
         """The next step is read only after this one's reply is sent, so one reply is all that waits."""
-        service = self._service
-        async for data in self._incoming():
-            call = self._new_call(len(data))
-            call.model = self._opening.model
-            try:
-                service.check_size(len(data))
-                messages.check_item_count(
-                    service, data, "max_batch_items", wire.DecodeStreamRequest.OPEN_FIELD_NUMBER
-                )
-                reply = await self._step(call, messages.parse_with_ids(wire.DecodeStreamRequest, data))
-            except BaseException as error:
-                service.calls.end(call, status_of(error))
-                raise
-            service.calls.end(call, Status.OK)
-            service.budget.hold(len(reply))
-            try:
-                await self._context.write(reply)
-            finally:
-                service.budget.release(len(reply))
-
-    async def _step(self, call: Call, request: wire.DecodeStreamRequest) -> bytes:
-        if self._table is None:
-            self._table = SequenceTable(
-                self._service, self._service.select(call, request.model, request.fingerprint)
-            )
-            self._opening.model = call.model
-        table, limits = self._table, self._service.limits
-        numbers, ids, counts, finishing = map(
-            _view, (request.sequences, request.ids, request.id_counts, request.finish)
-        )
-        prompt_ids = sum([len(prefill.ids) for prefill in request.prefill]) // ID_BYTES
-        limits.check("max_decode_ids", len(ids) + prompt_ids, "a step of {} ids")
-        items = max(len(request.open), len(request.prefill), len(numbers), len(finishing))
-        if items > _ALWAYS_ALLOWED:
-            limits.check("max_batch_items", items, "a step of {} sequences")
-
-        for start in request.open:
-            skip = messages.flag(start, "skip_special_tokens", True)
-            table.open(start.sequence, skip, start.stop_strings, start.stop_ids, start.checkpoint)
-        for prefill in request.prefill:
-            await table.prefill(prefill.sequence, _view(prefill.ids), prefill.echo)
-        reply = wire.DecodeStreamResponse(texts=await table.step(numbers, ids, counts))
-        table.finish(finishing)
-        for number, update in table.take_updates().items():
-            _write_update(reply.updates.add(sequence=number), update)
-        return reply.SerializeToString()
-
-    async def _write(self) -> None:
-        """The reader sends every reply itself."""
+        while (data := await self._next_message()) is not None:
+            await self._channel.write(await self.answer(data))
+            del data  # An idle stream should not keep its last message.
 
     def _close(self) -> None:
         if self._table is not None:
             self._table.close()
+
+
+def _step_of(request: wire.DecodeStreamRequest) -> Step:
+    return Step(
+        [
+            Open(
+                start.sequence,
+                messages.flag(start, "skip_special_tokens", True),
+                start.stop_strings,
+                start.stop_ids,
+                start.checkpoint,
+            )
+            for start in request.open
+        ],
+        [Prefill(prefill.sequence, _view(prefill.ids), prefill.echo) for prefill in request.prefill],
+        *map(_view, (request.sequences, request.ids, request.id_counts, request.finish)),
+    )
 
 
 def _view(packed: bytes) -> memoryview:

@@ -1,19 +1,18 @@
 """EncodeStream: many tagged requests in each message, answered as they finish."""
 
 import asyncio
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from tokend.errors import Cancelled, InvalidInput, RequestError, Status, checked
-from tokend.scheduling.batch import Job
-from tokend.scheduling.calls import Call
+from tokend.errors import InvalidInput, RequestError
+from tokend.scheduling.call import Call
 from tokend.scheduling.service import Service
-from tokend.transport.rpc import messages
+from tokend.transport.rpc import messages, unary
 from tokend.transport.rpc.fields import in_parts
-from tokend.transport.rpc.stream import Context, Stream
+from tokend.transport.rpc.stream import Channel, Stream
 from tokend_client.proto import wire_pb2 as wire
 
+# By the field that holds a tagged request, and then its answer.
+_METHODS = {"encode": unary.encode, "chat": unary.encode_chat, "render": unary.render}
 # Reading pauses at either bound, which is how a caller that does not read is slowed down. Request
 # bytes are left to the queue's bound: counted here, one long prompt would hold up the short ones.
 _MAX_UNANSWERED = 1024
@@ -21,112 +20,99 @@ _MAX_UNSENT_BYTES = 1 << 20
 # Replies are split here, well below the 4 MB that gRPC clients accept by default.
 _REPLY_BYTES = 1 << 20
 _TAG_BYTES = 16
-# By the name of its field in a tagged request and in the answer: how to submit it, and how to reply.
-_KINDS: dict[str, tuple[Callable[[Service, Call, bytes], Job[Any]], Callable[[Any], bytes]]] = {
-    "encode": (messages.submit_text, messages.encoding_reply),
-    "chat": (messages.submit_chat, messages.chat_reply),
-    "render": (messages.submit_body, messages.render_reply),
-}
 
 
 class EncodeStream(Stream):
-    def __init__(self, service: Service, opening: Call, context: Context) -> None:
-        super().__init__(service, opening, context)
-        self._jobs: dict[int, Job[Any]] = {}
+    def __init__(self, service: Service, opening: Call, channel: Channel) -> None:
+        super().__init__(service, opening, channel)
+        self._calls: dict[int, Call] = {}
         self._replies: list[wire.EncodeStreamResponse] = []
         self._last_reply_bytes = self._unsent_bytes = 0
-        self._closed = False
+        self._waiting_replies = opening.allocate()
         self._has_room, self._has_news = asyncio.Event(), asyncio.Event()
-        self._reader.add_done_callback(lambda _: self._has_news.set())
 
     async def _read(self) -> None:
-        budget = self._service.budget
-        async for data in self._incoming():
-            budget.hold(len(data))
-            try:
-                for part in in_parts(data):
-                    await self._accept(messages.parse(wire.EncodeStreamRequest, part))
-            finally:
-                budget.release(len(data))
+        while (data := await self._next_message()) is not None:
+            await self._accept(data)
+            del data  # An idle stream should not keep its last message.
 
-    async def _accept(self, message: wire.EncodeStreamRequest) -> None:
-        for tagged in message.requests:
-            while len(self._jobs) >= _MAX_UNANSWERED or self._unsent_bytes >= _MAX_UNSENT_BYTES:
-                self._has_room.clear()
-                await self._has_room.wait()
-            self._submit(tagged)
-        self._service.limits.check("max_batch_items", len(message.cancel), "a list of {} tags to cancel")
-        for tag in message.cancel:
-            if tag in self._jobs:
-                self._jobs[tag].cancel()
+    async def _accept(self, data: bytes) -> None:
+        try:
+            for part in in_parts(data):
+                message = messages.parse(wire.EncodeStreamRequest, part)
+                for tagged in message.requests:
+                    while len(self._calls) >= _MAX_UNANSWERED or self._unsent_bytes >= _MAX_UNSENT_BYTES:
+                        self._has_room.clear()
+                        await self._has_room.wait()
+                    self._submit(tagged)
+                self._service.limits.check(
+                    "max_batch_items", len(message.cancel), "a list of {} tags to cancel"
+                )
+                for tag in message.cancel:
+                    if tag in self._calls:
+                        self._calls[tag].cancel()
+        except RequestError as error:
+            self._count_refusal(error)
+            raise
 
     def _submit(self, tagged: wire.TaggedRequest) -> None:
-        service, tag, kind = self._service, tagged.tag, tagged.WhichOneof("request")
-        data = getattr(tagged, kind) if kind else b""
-        call = self._new_call(len(data))
-        call.request_id = tagged.request_id or call.request_id
-        if timeout_ms := tagged.timeout_ms:
-            call.deadline = call.started + timeout_ms / 1000
-        try:
-            service.check_size(call.size)
-            if tag in self._jobs:
-                raise InvalidInput(f"tag {tag} belongs to a request that is still unanswered; use another")
-            if not kind:
-                raise InvalidInput("a tagged request is empty; set encode, chat or render")
-            job = _KINDS[kind][0](service, call, data)
-        except RequestError as error:
-            self._answer(tag, call, "", error)
+        tag, kind = tagged.tag, tagged.WhichOneof("request")
+        if tag in self._calls:
+            error = InvalidInput(f"tag {tag} belongs to a request that is still unanswered; use another")
+            self._count_refusal(error)
+            self._queue_answer(tag, "", error)
             return
-        self._jobs[tag] = job
-        job.add_done_callback(partial(self._on_done, tag, call, kind))
-
-    def _on_done(self, tag: int, call: Call, kind: str, job: Job[Any]) -> None:
-        del self._jobs[tag]
-        result: bytes | RequestError
+        call = self._calls[tag] = self._opening.child(partial(self._answer, tag, kind))
+        if request_id := tagged.request_id:
+            call.headers = {**call.headers, b"x-request-id": request_id.encode()}
+        if timeout_ms := tagged.timeout_ms:
+            call.expire_after(timeout_ms / 1000)
         try:
-            result = _KINDS[kind][1](checked(job.result()[0]))
-        except asyncio.CancelledError:
-            result = Cancelled("the caller cancelled the request")
+            if kind is None:
+                raise InvalidInput(f"a tagged request is empty; set one of: {', '.join(_METHODS)}")
+            data = getattr(tagged, kind)
+            call.receive(len(data), is_whole=True)
         except RequestError as error:
-            result = error.with_traceback(None)
-        if self._closed:
-            self._service.calls.end(call, Status.CANCELLED)
+            call.fail(error)
         else:
-            self._answer(tag, call, kind, result)
+            call.run(_METHODS[kind](self._service, call, data))
 
-    def _answer(self, tag: int, call: Call, kind: str, result: bytes | RequestError) -> None:
+    def _answer(self, tag: int, kind: str | None, outcome: bytes | RequestError) -> None:
+        del self._calls[tag]
+        self._queue_answer(tag, kind or "", outcome)
+
+    def _queue_answer(self, tag: int, kind: str, outcome: bytes | RequestError) -> None:
         if not self._replies or self._last_reply_bytes >= _REPLY_BYTES:
             self._replies.append(wire.EncodeStreamResponse())
             self._last_reply_bytes = 0
             self._has_news.set()
-        answers = self._replies[-1].responses
-        if isinstance(result, RequestError):
-            status, size = result.status, answers.add(tag=tag, error=messages.error_reply(result)).ByteSize()
+        answer = self._replies[-1].responses.add(tag=tag)
+        if isinstance(outcome, bytes):
+            setattr(answer, kind, outcome)
+            size = len(outcome) + _TAG_BYTES
         else:
-            setattr(answers.add(tag=tag), kind, result)
-            status, size = Status.OK, len(result) + _TAG_BYTES
+            answer.error.CopyFrom(messages.error_reply(outcome))
+            size = answer.ByteSize()
         self._last_reply_bytes += size
         self._unsent_bytes += size
-        self._service.budget.hold(size)
-        self._service.calls.end(call, status)
+        self._waiting_replies.resize(self._unsent_bytes)
 
-    async def _write(self) -> None:
-        while self._replies or self._jobs or not self._reader.done():
+    async def _write(self, reader: asyncio.Task[None]) -> None:
+        reader.add_done_callback(lambda _: self._has_news.set())
+        while self._replies or self._calls or not reader.done():
             if not self._replies:
                 self._has_news.clear()
                 await self._has_news.wait()
                 continue
             replies, self._replies, size = self._replies, [], self._unsent_bytes
             self._has_room.set()
-            for reply in replies:
-                await self._context.write(reply.SerializeToString())
+            while replies:
+                await self._channel.write(replies.pop(0).SerializeToString())
             self._unsent_bytes -= size
-            self._service.budget.release(size)
+            self._waiting_replies.resize(self._unsent_bytes)
             self._has_room.set()
 
     def _close(self) -> None:
-        self._closed = True
-        self._service.budget.release(self._unsent_bytes)
+        for call in list(self._calls.values()):
+            call.cancel()
         self._replies.clear()
-        for job in self._jobs.values():
-            job.cancel()

@@ -12,7 +12,7 @@ from msgspec import structs
 from tokend.errors import InvalidInput, RequestError
 from tokend.scheduling import render
 from tokend.scheduling.batch import Job
-from tokend.scheduling.calls import Call
+from tokend.scheduling.call import Call
 from tokend.scheduling.service import Service
 from tokend.text.json_input import count_values, parse_json
 from tokend.text.requests.bodies import PARSERS

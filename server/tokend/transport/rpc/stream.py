@@ -1,56 +1,65 @@
-"""What both kinds of stream share."""
+"""What every streaming method shares."""
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from typing import Protocol
 
-import grpc
-
-from tokend.errors import Draining
-from tokend.scheduling.calls import Call
+from tokend.errors import Draining, RequestError
+from tokend.scheduling.call import Call
 from tokend.scheduling.service import Service
 
-Context = grpc.aio.ServicerContext[bytes, bytes]
+
+class Channel(Protocol):
+    """A call's messages, as a server's adapter moves them. It accounts for those in transit."""
+
+    async def read(self) -> bytes | None:
+        """None once the caller has closed its side."""
+
+    async def write(self, data: bytes) -> None:
+        """Waits while the caller is not reading."""
 
 
 class Stream(ABC):
-    def __init__(self, service: Service, opening: Call, context: Context) -> None:
-        self._service, self._opening, self._context = service, opening, context
-        self._reader = asyncio.create_task(self._read())
+    def __init__(self, service: Service, opening: Call, channel: Channel) -> None:
+        self._service, self._opening, self._channel = service, opening, channel
+        self._reader: asyncio.Task[None] | None = None
 
     async def serve(self) -> None:
         """Returns once the caller has closed its side and has every answer."""
+        self._reader = reader = asyncio.create_task(self._read())
         try:
-            await self._write()
-            await asyncio.wait([self._reader])
-            if self._reader.cancelled():
+            await self._write(reader)
+            await asyncio.wait([reader])
+            if reader.cancelled():
                 raise Draining(
                     "the worker is shutting down; open a new stream, and resend what is unanswered"
                 )
-            self._reader.result()
+            reader.result()
         finally:
-            self._reader.cancel()
+            if not (reader.cancel() or reader.cancelled()):
+                reader.exception()  # Or asyncio would log an error that came too late to matter.
             self._close()
 
     def drain(self) -> None:
-        self._reader.cancel()
+        if self._reader is not None:
+            self._reader.cancel()
 
     @abstractmethod
     async def _read(self) -> None: ...
 
-    @abstractmethod
-    async def _write(self) -> None:
+    async def _write(self, reader: asyncio.Task[None]) -> None:  # noqa: B027
         """Sends what the reader leaves for later, until the reader has ended and nothing is left."""
 
-    @abstractmethod
-    def _close(self) -> None:
-        """Frees all that the stream holds."""
+    def _close(self) -> None:  # noqa: B027
+        """Frees what the stream holds."""
 
-    async def _incoming(self) -> AsyncIterator[bytes]:
-        while isinstance(data := await self._context.read(), bytes):
-            yield data
+    async def _next_message(self) -> bytes | None:
+        try:
+            return await self._channel.read()
+        except RequestError as error:
+            self._count_refusal(error)
+            raise
 
-    def _new_call(self, size: int) -> Call:
-        call = Call(self._opening.method, size)
-        call.request_id, call.traceparent = self._opening.request_id, self._opening.traceparent
-        return call
+    def _count_refusal(self, error: RequestError) -> None:
+        """A stream's requests are counted, not the stream. A message that cannot be read stands for one."""
+        self._opening.child().fail(error)

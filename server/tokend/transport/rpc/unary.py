@@ -3,7 +3,7 @@
 from importlib.metadata import version
 
 from tokend.errors import RequestError, checked
-from tokend.scheduling.calls import Call
+from tokend.scheduling.call import Call
 from tokend.scheduling.service import Service
 from tokend.transport.rpc import messages
 from tokend_client.proto import wire_pb2 as wire

@@ -1,32 +1,21 @@
-"""The record of one request, and the metrics and log line that it leaves."""
+"""The metrics and the log line that a request leaves."""
 
 import logging
-import math
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from tokend.errors import Status
-from tokend.scheduling.metrics import NO_MODEL, Metrics
+from tokend.scheduling.metrics import Metrics
 from tokend.scheduling.series import Series
+
+if TYPE_CHECKING:
+    from tokend.scheduling.call import Call
 
 logger = logging.getLogger("tokend.requests")
 
 # An overloaded server must not spend its time on saying so.
 _FAILURES_LOGGED_PER_SECOND = 20
 _REQUEST_ID_CHARS = 128
-
-
-class Call:
-    """A transport makes one when a request arrives, and hands it to `CallLog.end` exactly once."""
-
-    __slots__ = ("deadline", "method", "model", "request_id", "size", "started", "traceparent")
-
-    def __init__(self, method: str, size: int = 0) -> None:
-        self.method = method
-        self.size = size
-        self.started = monotonic()
-        self.deadline = math.inf
-        self.model = NO_MODEL
-        self.request_id = self.traceparent = ""
 
 
 class CallLog:
@@ -36,7 +25,7 @@ class CallLog:
         self._series: dict[tuple[str, str, int], tuple[Series, Series]] = {}
         self._second = self._failures = 0
 
-    def end(self, call: Call, status: Status) -> None:
+    def record(self, call: "Call", status: Status) -> None:
         now = monotonic()
         key = (call.method, call.model, status.grpc_code)
         count, latency = self._series.get(key) or self._add_series(call, status)
@@ -45,7 +34,7 @@ class CallLog:
         if self.log_every_request or (status.grpc_code and self._may_log_failure(now)):
             _log(call, status, now)
 
-    def _add_series(self, call: Call, status: Status) -> tuple[Series, Series]:
+    def _add_series(self, call: "Call", status: Status) -> tuple[Series, Series]:
         series = self._series[call.method, call.model, status.grpc_code] = (
             self._metrics.requests.series(self._worker, call.method, call.model, status.name),
             self._metrics.latency.series(self._worker, call.method, call.model),
@@ -59,9 +48,9 @@ class CallLog:
         return self._failures <= _FAILURES_LOGGED_PER_SECOND
 
 
-def _log(call: Call, status: Status, now: float) -> None:
+def _log(call: "Call", status: Status, now: float) -> None:
     """Never with the error's message, which may quote the caller's text."""
-    tracing = {"request_id": call.request_id, "traceparent": call.traceparent}
+    tracing = {"request_id": call.request_id, "traceparent": call.header(b"traceparent")}
     fields = {
         "method": call.method,
         "model": call.model,

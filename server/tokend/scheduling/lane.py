@@ -1,0 +1,146 @@
+"""A queue and a thread. It runs one batch at a time, and its next batch is whatever arrived meanwhile."""
+
+import asyncio
+from collections.abc import Hashable, Iterable
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from tokend.errors import Expired, Overloaded, RequestError
+from tokend.scheduling.batch import Batch, Job
+from tokend.scheduling.door import Door
+from tokend.scheduling.fair_queue import FairQueue
+from tokend.scheduling.lane_thread import LaneThread
+from tokend.scheduling.limits import Tuning
+from tokend.scheduling.metrics import Metrics
+from tokend.scheduling.worker_table import WorkerTable
+
+# For a moving average of seconds per byte. The prior keeps one slow, tiny batch from setting it.
+_DECAY = 0.95
+_PRIOR_BYTES = 256 << 10
+
+
+class Lane:
+    name = "short"
+    niceness = 0
+
+    def __init__(
+        self, door: Door, tuning: Tuning, metrics: Metrics, worker_table: WorkerTable, worker: int
+    ) -> None:
+        self._limits, self._tuning, self._budget = door.limits, tuning, door.budget
+        self._worker_table, self._worker = worker_table, worker
+        self._loop = asyncio.get_running_loop()
+        self.thread = LaneThread(self.name, self.niceness)
+        self._queue = FairQueue()
+        self._recent_seconds = self._recent_bytes = self._ms_per_byte = 0.0
+        self._busy = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._queued_gauge = metrics.queued_bytes.series(worker, self.name)
+        self._queue_wait = metrics.queue_wait.series(worker, self.name)
+        self._engine_time = metrics.engine_time.series(worker, self.name)
+        self._batch_size = metrics.batch_size.series(worker, self.name)
+
+    def admit(self, job: Job[Any]) -> None:
+        queue = self._queue
+        # An empty queue takes any one request: otherwise a large one could never succeed.
+        if queue.size:
+            self._check_room(job)
+        job.withdraw = self._withdraw
+        queue.push(job)
+        self._budget.add(job.size)
+        self._queued_gauge.set(queue.size)
+        if not self._busy:
+            self._busy = True
+            self._schedule()
+        elif self._timer is not None and queue.size >= self._tuning.batch_bytes:
+            self._timer.cancel()
+            self._schedule()
+
+    def shed(self, caller: Hashable, size: int) -> bool:
+        """Refuses the newest job of whoever has most queued, unless that would be `caller`."""
+        flow = self._queue.heaviest(above=self._queue.size_of(caller) + size)
+        if flow is not None:
+            self._withdraw(job := flow.newest)
+            state = "is full, and this caller has the most in it"
+            self._fail(job, self._full(state, "--max-queue-bytes and --max-inflight-bytes"))
+        return flow is not None
+
+    def _check_room(self, job: Job[Any]) -> None:
+        queue, limits = self._queue, self._limits
+        waited_ms = (job.queued_at - queue.waiting_since) * 1000
+        if waited_ms > limits.max_queue_ms or queue.size * self._ms_per_byte > limits.max_queue_ms:
+            # A caller with less queued than another goes ahead of it, so only its own wait counts.
+            size = queue.size_of(job.caller) + job.size
+            if not queue.heaviest(size) or queue.served_with(size) * self._ms_per_byte > limits.max_queue_ms:
+                raise self._full(f"is more than {limits.max_queue_ms} ms behind", "--max-queue-ms")
+        while queue.size and queue.size + job.size > limits.max_queue_bytes:
+            if not self.shed(job.caller, job.size):
+                raise self._full(f"would pass {limits.max_queue_bytes} bytes", "--max-queue-bytes")
+
+    def _full(self, state: str, flag: str) -> Overloaded:
+        return Overloaded(
+            f"the queue of {self.name} requests {state}; "
+            f"retry later, add capacity, or raise the server's {flag}"
+        )
+
+    def _withdraw(self, job: Job[Any]) -> None:
+        if self._queue.remove(job):
+            self._queued_gauge.set(self._queue.size)
+            self._budget.add(-job.size)
+
+    def _fail(self, job: Job[Any], error: RequestError) -> None:
+        """Not at once, since its handler could come back to this lane in the middle of a change."""
+        self._loop.call_soon(job.finish, error)
+
+    def _schedule(self) -> None:
+        if self._tuning.batch_wait_ms and self._queue.size < self._tuning.batch_bytes:
+            self._timer = self._loop.call_later(self._tuning.batch_wait_ms / 1000, self._start_batch)
+        else:
+            # Not at once: other requests that arrived in this turn of the loop are about to join.
+            self._timer = None
+            self._loop.call_soon(self._start_batch)
+
+    def _start_batch(self) -> None:
+        self._timer = None
+        now, batch, observe_wait = monotonic(), Batch(), self._queue_wait.observe
+        for job in self._next_jobs(batch):
+            if job.deadline < now:
+                self._budget.add(-job.size)
+                self._fail(job, Expired("the deadline passed in the queue; allow more time"))
+            else:
+                batch.add(job)
+                observe_wait(now - job.queued_at)
+        self._queued_gauge.set(self._queue.size)
+        self._worker_table.mark_active(self._worker, now)
+        if batch.cost <= self._tuning.inline_bytes:
+            self._finish_batch(batch, batch.run(1))
+        else:
+            self.thread.run(partial(batch.run, self._threads(batch)), partial(self._finish_batch, batch))
+
+    def _next_jobs(self, batch: Batch) -> Iterable[Job[Any]]:
+        if self._queue.size <= self._tuning.batch_bytes:
+            return self._queue.pop_all()
+        return self._queue.pop_while(partial(self._fits, batch), lambda _: False)
+
+    def _fits(self, batch: Batch, job: Job[Any]) -> bool:
+        return not batch.count or batch.size + job.size <= self._tuning.batch_bytes
+
+    def _threads(self, batch: Batch) -> int:
+        return 1
+
+    def _finish_batch(self, batch: Batch, seconds: float) -> None:
+        self._budget.add(-batch.size)
+        if batch.count:
+            self._recent_seconds = self._recent_seconds * _DECAY + seconds
+            self._recent_bytes = self._recent_bytes * _DECAY + batch.size
+            self._ms_per_byte = 1000 * self._recent_seconds / (self._recent_bytes + _PRIOR_BYTES)
+            self._engine_time.observe(seconds)
+            self._batch_size.observe(batch.count)
+        self._continue(ran=bool(batch.count))
+        batch.answer()
+
+    def _continue(self, ran: bool) -> None:
+        if self._queue.size:
+            self._loop.call_soon(self._start_batch)
+        else:
+            self._busy = False
