@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from time import monotonic
 from typing import Any, Generic, TypeVar
@@ -11,6 +12,7 @@ import grpc
 
 from tokend_client import errors
 from tokend_client.channels import Headers
+from tokend_client.connections import Connection
 from tokend_client.deadlines import Deadlines
 from tokend_client.errors import TokendError
 from tokend_client.protocol import Call, R, StreamProtocol
@@ -31,6 +33,7 @@ class AsyncioBackend:
         self.address = address
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._streams: weakref.WeakKeyDictionary[AsyncioStream[Any], Connection] = weakref.WeakKeyDictionary()
 
     def enter(self) -> None:
         if (loop := asyncio.get_running_loop()) is not self._loop:
@@ -60,11 +63,13 @@ class AsyncioBackend:
         reply: bytes = await rpc
         return reply
 
-    def stream(self, protocol: P, method: Any, headers: Headers) -> "AsyncioStream[P]":
+    def stream(self, protocol: P, connection: Connection, headers: Headers) -> "AsyncioStream[P]":
         try:
-            return AsyncioStream(protocol, method(metadata=headers), self)
+            stream = AsyncioStream(protocol, connection.stream(protocol.method)(metadata=headers), self)
         except grpc.aio.UsageError as error:
             raise errors.cut_off(self.address, error) from None
+        self._streams[stream] = connection
+        return stream
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -79,12 +84,16 @@ class AsyncioBackend:
             with contextlib.suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(work)
 
-    def close_channel(self, channel: Any) -> None:
-        self.spawn(channel.close)
+    def disconnect(self, connection: Connection) -> None:
+        # Older versions of gRPC leave a closed channel's streams running.
+        for stream in [stream for stream, its in self._streams.items() if its is connection]:
+            stream.close(errors.cut_off(self.address, "the connection was closed"))
+        self.spawn(connection.channel.close)
 
     async def join(self) -> None:
-        while self._tasks:
-            await asyncio.wait(self._tasks)
+        loop = asyncio.get_running_loop()
+        while tasks := [task for task in self._tasks if task.get_loop() is loop]:
+            await asyncio.wait(tasks)
         await asyncio.sleep(_SETTLE_SECONDS)
 
 
@@ -139,14 +148,18 @@ class AsyncioStream(Generic[P]):
         reason: TokendError = errors.cut_off(self._address, "the stream ended")
         try:
             while isinstance(data := await self._rpc.read(), bytes):
-                answered = self.protocol.on_message(data)
-                if self.protocol.has_backlog():
-                    self.wake()
-                _resume(answered)
+                self._on_message(data)
         except grpc.RpcError as error:
             reason = errors.from_rpc(error, self._address)
         finally:
             self.close(reason)
+
+    def _on_message(self, data: bytes) -> None:
+        """Not inline: between messages, a local would keep the last calls' client from being collected."""
+        answered = self.protocol.on_message(data)
+        if self.protocol.has_backlog():
+            self.wake()
+        _resume(answered)
 
 
 def _resume(calls: Sequence[Call[Any]]) -> None:

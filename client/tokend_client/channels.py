@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from tokend_client import lifetime
 from tokend_client.errors import InvalidArgument
 
 Headers = tuple[tuple[str, str], ...]
@@ -77,6 +78,7 @@ class Channels:
             self._options.append(("grpc.ssl_target_name_override", tls.server_name))
 
     def open(self, address: str) -> Any:
+        lifetime.check_survived_fork(self._library)
         if self._credentials is None:
             return self._library.insecure_channel(address, self._options)
         return self._library.secure_channel(address, self._credentials, self._options)

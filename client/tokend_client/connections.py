@@ -54,10 +54,10 @@ class Connections:
         channels: Channels,
         fixed_count: int | None,
         start_discovery: Callable[[Discovery], None],
-        close_channel: Callable[[Any], None],
+        close: Callable[[Connection], None],
     ) -> None:
         self._channels, self._address, self._fixed_count = channels, channels.address, fixed_count
-        self._start_discovery, self._close_channel = start_discovery, close_channel
+        self._start_discovery, self._close = start_discovery, close
         self._active: list[Connection] = []
         self._retired: dict[Connection, float] = {}
         # Opened by the discovery in progress.
@@ -104,7 +104,7 @@ class Connections:
             self.refusal = "the client is closed; make a new one"
             connections = [*self._active, *self._retired, *self._candidates]
         for connection in connections:
-            self._close_channel(connection.channel)
+            self._close(connection)
 
     def _open(self, address: str) -> Connection:
         return Connection(self._channels.open(address))
@@ -127,11 +127,11 @@ class Connections:
                 self._candidates.append(connection := self._open(address))
             _note((yield connection), connection, found)
             if connection not in found.values():
-                self._close_channel(connection.channel)
+                self._close(connection)
         with self._lock:
             expired = self._adopt(list(found.values()))
         for connection in expired:
-            self._close_channel(connection.channel)
+            self._close(connection)
         # Less and less often if there is no other worker to find, or a proxy hides some.
         is_spread = 1 < workers <= len(found)
         self._backoff = _DISCOVERY_EVERY if is_spread else min(2 * self._backoff, _MAX_BACKOFF)

@@ -45,7 +45,7 @@ class Dispatcher:
             Channels(self.backend.library, address, tls),
             connections,
             lambda discovery: self.backend.spawn(self._discover, discovery),
-            self.backend.close_channel,
+            self.backend.disconnect,
         )
         self._decoders: dict[str, ThreadStream[DecodeProtocol]] = {}
         self._opening = threading.Lock()
@@ -112,9 +112,7 @@ class Dispatcher:
             self._decoders[sequence._model].wake()
 
     def close(self) -> None:
-        """Closing a channel ends its calls and streams, whose callers then find the client closed."""
-        if self.connections.is_open:
-            self.backend.enter()
+        """Closing a connection ends its calls and streams, whose callers then find the client closed."""
         self.connections.close()
         self.backend.join()
 
@@ -125,8 +123,7 @@ class Dispatcher:
                 if connection.encoder is stream:
                     if stream is not None:
                         stream.retire()
-                    method = connection.stream(EncodeProtocol.method)
-                    connection.encoder = self.backend.stream(EncodeProtocol(now), method, self._headers)
+                    connection.encoder = self.backend.stream(EncodeProtocol(now), connection, self._headers)
                 stream = connection.encoder
         return stream
 
@@ -148,7 +145,7 @@ class Dispatcher:
                 stream.close(Resend("the decode stream stopped answering; check the server's load"))
             if stream is None or stream.protocol.ending:
                 protocol = DecodeProtocol(self._owner, *self._requests.choose(model))
-                stream = self.backend.stream(protocol, connection.stream(protocol.method), self._headers)
+                stream = self.backend.stream(protocol, connection, self._headers)
                 live = {name: each for name, each in self._decoders.items() if not each.protocol.ending}
                 self._decoders = live | {model: stream}
         return stream

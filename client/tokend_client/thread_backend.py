@@ -14,6 +14,7 @@ import grpc
 
 from tokend_client import errors
 from tokend_client.channels import Headers
+from tokend_client.connections import Connection
 from tokend_client.errors import TokendError
 from tokend_client.protocol import Call, R, StreamProtocol
 
@@ -46,21 +47,21 @@ class ThreadBackend:
             raise errors.cut_off(self._address, error) from None
         return reply
 
-    def stream(self, protocol: P, method: Any, headers: Headers) -> "ThreadStream[P]":
-        return ThreadStream(protocol, method, headers, self._address)
+    def stream(self, protocol: P, connection: Connection, headers: Headers) -> "ThreadStream[P]":
+        return ThreadStream(protocol, connection.stream(protocol.method), headers, self._address)
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
     def spawn(self, work: Callable[..., None], *arguments: object) -> None:
-        threading.Thread(target=work, args=arguments, name="tokend-client", daemon=True).start()
+        _start_thread(work, *arguments)
 
     def spawn_from_finalizer(self, work: Callable[[], None]) -> None:
-        """The collector may run on one of gRPC's threads, or under a lock, so this waits for nothing."""
-        _thread.start_new_thread(work, ())
+        """The collector may run on one of gRPC's threads, which closing a channel waits for."""
+        _start_thread(work)
 
-    def close_channel(self, channel: Any) -> None:
-        channel.close()
+    def disconnect(self, connection: Connection) -> None:
+        connection.channel.close()
 
     def join(self) -> None:
         """The threads end by themselves, once their channel is closed."""
@@ -76,7 +77,7 @@ class ThreadStream(Generic[P]):
         self._rpc: Any = None
         self._is_closed = False
         # Its own thread opens it: Ctrl-C in the middle of that would leave the channel stuck for good.
-        threading.Thread(target=self._run, args=(method, headers), name="tokend-stream", daemon=True).start()
+        _start_thread(self._run, method, headers)
 
     def exchange(self, call: Call[R]) -> R:
         call.waiter = waiter = threading.Lock()
@@ -139,6 +140,12 @@ class ThreadStream(Generic[P]):
                 return
             else:
                 self._wakeups.get()
+
+
+def _start_thread(work: Callable[..., None], *arguments: object) -> None:
+    """`Thread.start` waits on a condition, which is unsafe under Ctrl-C and in a finalizer. This does not."""
+    thread = threading.Thread(target=work, args=arguments, name="tokend-client", daemon=True)
+    _thread.start_new_thread(thread.start, ())
 
 
 def _resume(calls: Sequence[Call[Any]]) -> None:

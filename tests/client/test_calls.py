@@ -130,6 +130,14 @@ async def test_any_timeout_and_request_id(either):
         (lambda c: c.encode(b"a"), InvalidArgument, "must be a str"),
         (lambda c: c.encode("a", max_tokens=-1), InvalidArgument, "max_tokens"),
         (lambda c: c.encode("a", max_token=1), TypeError, "not an option"),
+        (lambda c: c.encode("query", "passage"), TypeError, "add_special_tokens takes True or False"),
+        (lambda c: c.count("query", ""), TypeError, "add_special_tokens"),
+        (lambda c: c.encode_batch(["query"], ["passage"]), TypeError, "add_special_tokens"),
+        (lambda c: c.encode_chat([], None, "demo"), TypeError, "add_generation_prompt"),
+        (lambda c: c.decode([5], "demo"), TypeError, "skip_special_tokens"),
+        (lambda c: c.decode_batch([[5]], "demo"), TypeError, "skip_special_tokens"),
+        (lambda c: c.decode_stream([5], "demo"), TypeError, "skip_special_tokens"),
+        (lambda c: c.decode_stream(echo="no"), TypeError, "echo"),
         (lambda c: c.encode("a", model="absent"), ModelNotFound, "choose from: demo"),
         (lambda c: c.encode_batch("abc"), InvalidArgument, "list of strings"),
         (lambda c: c.encode_chat([{"role": "user", "content": "\udc00"}]), InvalidArgument, "lone surrogate"),
@@ -146,6 +154,21 @@ async def test_errors_are_typed_and_leave_the_client_usable(either, call, error,
     with pytest.raises(error, match=words):
         await done(call(either))
     assert await done(either.count(TEXT)) == len(IDS)
+
+
+@pytest.mark.parametrize(
+    ("address", "words"),
+    [
+        ("http://localhost:50051", "drop the scheme 'http://': .* 'localhost:50051'"),
+        ("HTTPS://me:secret@localhost:443/v1", r"and pass tls=Tls\(\): .* 'localhost:443'"),
+        ("grpc://[::1]:50051", "drop the scheme"),
+    ],
+)
+def test_a_url_is_no_address(kind, address, words):
+    with pytest.raises(InvalidArgument, match=words):
+        kind(address)
+    for fine in ("dns:///localhost:50051", "unix:///run/tokend.sock", "http:50051"):
+        kind(fine)
 
 
 async def test_a_failed_batch_still_gives_its_other_results(either):

@@ -1,0 +1,84 @@
+"""Clients that are dropped, forked, interrupted, or closed in use."""
+
+import asyncio
+import gc
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.serving import Server, wait_until
+from tokend_client import AsyncClient, Client, TokendError
+
+PROGRAMS = Path(__file__).with_name("programs.py")
+
+
+def run(name, server, **env):
+    command = [sys.executable, PROGRAMS, name, server.address]
+    env = os.environ | {"GRPC_VERBOSITY": "ERROR"} | env
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, env=env)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+async def test_dropped_clients_are_closed_with_a_warning():
+    def is_all_freed():
+        return not server.metric("tokend_open_streams") and threading.active_count() <= threads
+
+    with Server("--max-streams", 4) as server:
+        async with AsyncClient(server.address) as lasting:
+            # It starts the threads that stay: grpc.aio's, and the one that waits below.
+            await asyncio.gather(lasting.count(""), asyncio.to_thread(int))
+            threads = threading.active_count()
+            for _ in range(6):
+                with pytest.warns(ResourceWarning, match="unclosed tokend Client"):
+                    stream = Client(server.address).decode_stream()
+                    assert stream.step([]) == ""  # The stream keeps its client alive.
+                    del stream
+                with pytest.warns(ResourceWarning, match="unclosed tokend AsyncClient"):
+                    await AsyncClient(server.address).decode_stream()
+                await asyncio.to_thread(wait_until, is_all_freed)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_closed_or_unused_client_is_collected_in_silence(demo_server):
+    with demo_server.client() as client:
+        client.decode_stream()
+    del client
+    demo_server.client()
+    gc.collect()
+
+
+@pytest.mark.parametrize(("support", "unused"), [("1", "1"), ("0", "GRPC_ENABLE_FORK_SUPPORT")])
+def test_after_a_fork(demo_server, support, unused):
+    env = {} if support == "1" else {"GRPC_ENABLE_FORK_SUPPORT": support}
+    said = dict(line.split(": ", 1) for line in run("fork", demo_server, **env).stdout.splitlines())
+    assert all("make clients only after the fork" in said[name] for name in ("call", "step", "asyncio"))
+    assert (unused in said["unused"], "fork" in said["unused"]) == (True, support == "0")
+    assert said["parent"] == "Hello"
+
+
+def test_under_gevent(demo_server):
+    assert "init_gevent()" in run("gevent_without_init", demo_server).stdout
+    assert run("gevent_with_init", demo_server).stdout == "Hello\n"
+
+
+def test_ctrl_c_at_any_point_of_opening_a_stream_leaves_the_client_usable(demo_server):
+    assert int(run("interrupt", demo_server).stdout) > 30
+
+
+def test_closing_under_calls_gives_each_an_error_and_nothing_else(demo_server):
+    done = run("close_under_calls", demo_server)
+    assert (done.stdout, done.stderr) == ("TokendError('the client is closed; make a new one')\n", "")
+
+
+def test_another_event_loop_is_refused(demo_server):
+    client = AsyncClient(demo_server.address)
+    with asyncio.Runner() as own:
+        own.run(client.count(""))
+        with pytest.raises(TokendError, match="one for each loop"):
+            asyncio.run(client.count(""))
+        own.run(client.close())
