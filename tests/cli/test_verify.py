@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.serving import Server, tokend
-from tests.tokenizer_files import folder, provided, reference
+from tests.tokenizer_files import edited_copy, folder, provided, reference
 from tests.transport.http.calling import CHAT, HI, post
 from tokend.cli.verify.command import verify
 from tokend.cli.verify.probes import read_probes
@@ -180,6 +180,16 @@ def test_a_bad_file_is_explained(tmp_path, content, words):
         read_probes(tmp_path / "p")
 
 
+def test_a_model_that_vllm_renders_with_its_own_code(engine, tmp_path):
+    (edited_copy(tmp_path) / "config.json").write_text('{"architectures": ["DeepseekV32ForCausalLM"]}')
+    engine.answer = lambda request: (200, {"tokens": ids(request.get("prompt") or json.dumps(request))})
+    with Server(tmp_path, "--alias", "lora") as server:
+        arguments = [f"{engine.url}/tokenize", "-a", server.address, "--model", "lora", "--show", 99]
+        done = CliRunner().invoke(verify, list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == 1 and "likely cause: renderer" in done.output
+    assert "likely cause: template" not in done.output and "--tokenizer-mode deepseek_v32" in done.output
+
+
 def test_transformers_drops_mistrals_leading_space():
     script = Path(__file__).with_name("transformers_engine.py")
     command = [provided("TOKEND_TEST_REFERENCE_PYTHON"), script, folder("mistral")]
@@ -188,6 +198,8 @@ def test_transformers_drops_mistrals_leading_space():
             with Server(folder("mistral")) as server:
                 url = f"http://127.0.0.1:{int(engine.stdout.readline())}/tokenize"
                 done = tokend("verify", url, "-a", server.address, "--json")
+            with Server(folder("mistral"), "--like-transformers") as server:
+                assert tokend("verify", url, "-a", server.address).returncode == 0
         finally:
             engine.kill()
     findings = {finding["name"]: finding for finding in map(json.loads, done.stdout.splitlines())}

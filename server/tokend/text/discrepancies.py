@@ -8,9 +8,8 @@ from tokend.text.model import Model
 from tokend.text.sources import CONFIG, MODEL_CONFIGS, TOKENIZER
 from tokend.text.spec import Spec, is_byte_level, steps_of
 
-# `verify` looks for these in a model's warnings.
+# `verify` looks for this in a model's warnings.
 OTHER_RENDERER = "vLLM renders this model with its own code"
-LIKE_TRANSFORMERS = "--like-transformers"
 
 # The architectures for which vLLM picks a tokenizer mode that does not just apply the chat template.
 _TOKENIZER_MODES = {
@@ -51,13 +50,13 @@ def transformers_differences(model: Model, rebuild: Rebuild) -> Iterator[str]:
     if differences := list(rebuild.differences(model)):
         yield (
             f"transformers, which engines use, changes {', '.join(differences)} when it loads this model; "
-            f"{LIKE_TRANSFORMERS} does the same"
+            "--like-transformers does the same"
         )
 
 
 def not_reproduced(reason: str) -> str:
     return (
-        f"the ids follow {TOKENIZER}, with or without {LIKE_TRANSFORMERS}, and may differ from an engine's: "
+        f"the ids follow {TOKENIZER}, with or without --like-transformers, and may differ from an engine's: "
         f"{reason}; check them with tokend verify"
     )
 

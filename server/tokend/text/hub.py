@@ -28,9 +28,12 @@ def download(repo: str, revision: str | None) -> tuple[Path, list[str]]:
     try:
         # First on its own: a snapshot hides why a file is missing.
         folder = Path(hf_hub_download(repo, TOKENIZER, revision=revision)).parent
-        listing = _list_files(repo, folder.name)
-        if _missing(folder, listing) and not is_offline_mode():
-            snapshot_download(repo, revision=folder.name, allow_patterns=list(PATTERNS))
+        commit = folder.name
+        cached = _cached_listing(repo, commit)
+        listing = cached or list_repo_files(repo, revision=commit)
+        if not cached or (_missing(folder, listing) and not is_offline_mode()):
+            # This also caches the listing.
+            snapshot_download(repo, revision=commit, allow_patterns=list(PATTERNS))
     except Exception as error:  # The Hub client lets its HTTP library's errors through.
         raise StartupError(f"{repo} {_explain(error, repo, revision)}") from None
 
@@ -44,17 +47,11 @@ def download(repo: str, revision: str | None) -> tuple[Path, list[str]]:
     return folder, listing
 
 
-def _list_files(repo: str, commit: str) -> list[str]:
+def _cached_listing(repo: str, commit: str) -> list[str]:
     try:
         return [file.path for file in get_cached_repo_tree(repo, revision=commit)]
     except errors.CachedRepoTreeNotFoundError:
-        # Caches the listing, and fetches the files too.
-        folder = Path(snapshot_download(repo, revision=commit, allow_patterns=list(PATTERNS)))
-    try:
-        return [file.path for file in get_cached_repo_tree(repo, revision=folder.name)]
-    except errors.CachedRepoTreeNotFoundError:
-        # The cache is read-only, or the call above swallowed the Hub's error, which this one raises.
-        return list_repo_files(repo, revision=commit)
+        return []
 
 
 def _missing(folder: Path, listing: Sequence[str]) -> list[str]:

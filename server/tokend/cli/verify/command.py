@@ -13,7 +13,14 @@ import click
 from tokend.cli.connect import connect, json_flag, server_flags
 from tokend.cli.inputs import decode_file
 from tokend.cli.option_types import FILE
-from tokend.cli.verify.diagnosis import CAUSES, Vocabulary, context, first_difference, likely_cause
+from tokend.cli.verify.diagnosis import (
+    CAUSES,
+    Vocabulary,
+    context,
+    first_difference,
+    has_other_renderer,
+    likely_cause,
+)
 from tokend.cli.verify.engine import Engine, Refused
 from tokend.cli.verify.probes import Probe, built_in, read_probes
 from tokend.errors import StartupError
@@ -78,6 +85,9 @@ def _run(url: str, flags: dict[str, Any]) -> Counter[str]:
                 click.echo(json.dumps(finding))
             elif result != "same" and results[result] <= flags["show"]:
                 click.echo(_describe(finding))
+    if causes:
+        for warning in vocabulary.warnings:
+            click.echo(f"warning: {warning}", err=flags["as_json"])
     tally = f" ({', '.join(f'{cause}: {count}' for cause, count in causes.most_common())})" if causes else ""
     summary = f"{results['same']} same, {results['different']} different{tally}, {results['skipped']} skipped"
     click.echo(summary, err=flags["as_json"])
@@ -96,7 +106,7 @@ def _vocabulary(client: Client, name: str | None) -> Vocabulary:
     # Decoders strip a leading space, unless a token comes before it.
     anchor = client.encode("a", add_special_tokens=False).ids
     anchor_text = client.decode(anchor, skip_special_tokens=False)
-    model = next(model for model in client.info().models if not name or model.name == name)
+    model = next(model for model in client.info().models if not name or name in (model.name, *model.aliases))
 
     def spell(ids: Sequence[int]) -> str:
         try:
@@ -104,9 +114,8 @@ def _vocabulary(client: Client, name: str | None) -> Vocabulary:
         except InvalidArgument:  # A vocabulary may have gaps.
             return "\ufffd"
 
-    return Vocabulary(
-        model.vocab_size, model.special_ids.get("bos_token"), frozenset(model.all_special_ids), spell
-    )
+    bos = model.special_ids.get("bos_token")
+    return Vocabulary(model.vocab_size, bos, frozenset(model.all_special_ids), spell, model.warnings)
 
 
 def _compare(probe: Probe, client: Client, engine: Engine, vocabulary: Vocabulary) -> Finding:
@@ -119,7 +128,7 @@ def _compare(probe: Probe, client: Client, engine: Engine, vocabulary: Vocabular
     except InvalidArgument as error:
         return {
             "result": "different",
-            "cause": "refused",
+            "cause": "renderer" if has_other_renderer(probe, vocabulary) else "refused",
             "reason": f"only tokend refused it: {str(error)!r}",
         }
     if ours == theirs:
