@@ -9,7 +9,7 @@ VENV_READY := $(VENV)/.ready
 REFERENCE := .venv-reference
 PROTOC := $(VENV)/protoc
 
-.PHONY: help serve test lint proto client demo bench loadtest soak constraints
+.PHONY: help serve test lint proto client demo conformance bench loadtest soak constraints
 
 help:
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /|/' | awk -F'|' '{printf "make %-16s%s\n", $$1, $$2}'
@@ -35,6 +35,9 @@ client: $(VENV)/.lint ## Derive the blocking client from the asyncio one
 
 demo: $(REFERENCE)/.ready ## Retrain the demo tokenizer
 	$(REFERENCE)/bin/python scripts/train_demo.py
+
+conformance: $(VENV)/.loadtest ## Compare with the real vLLM, which it installs unless TOKEND_VLLM_ENV names one
+	$(PYTHON) -m conformance $(ARGS)
 
 bench: $(VENV)/.loadtest ## Benchmark against the peers, and rewrite docs/performance.md
 	$(PYTHON) -m loadtest.bench $(ARGS)

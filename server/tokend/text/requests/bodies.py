@@ -16,6 +16,7 @@ from tokend.errors import BadField, InvalidInput, OverLimit
 from tokend.text.json_input import parse_json
 from tokend.text.model import Model
 from tokend.text.requests.fields import ABSENT, Limits, is_set
+from tokend.text.requests.harmony.controls import uses_harmony
 from tokend.text.tasks import EncodeOptions
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -106,6 +107,9 @@ class ChatCompletions(_Truncatable, gc=False):
 
     def options(self, model: Model) -> EncodeOptions:
         _refuse_given_ids(self.kv_transfer_params)
+        if self.truncate_prompt_tokens is not None and uses_harmony(model):
+            # vLLM overlooks the field there.
+            self.truncate_prompt_tokens = None
         return self._options(model, add_special_tokens=False)
 
 
@@ -163,7 +167,8 @@ class Responses(Body, gc=False):
             if is_set(getattr(self, name)):
                 raise BadField(name, "stands for stored state, and tokend has none; put it all in input")
         keep = None if self.truncation == "disabled" else _longest_prompt(model, "truncation")
-        return EncodeOptions(add_special_tokens=False, max_tokens=keep, truncation_side="left")
+        # For this API alone vLLM adds them, even after a template that has written its own BOS.
+        return EncodeOptions(add_special_tokens=True, max_tokens=keep, truncation_side="left")
 
 
 def _longest_prompt(model: Model, field: str) -> int:

@@ -56,6 +56,8 @@ class Conversation(Struct, gc=False):
     reasoning_effort: str | None = None
     documents: list[Any] | None = None
     template_args: Json = {}
+    # Otherwise a template argument of null or "auto" counts as not given.
+    keeps_unset_args: bool = False
 
 
 def read_template_args(field: Raw, limits: Limits) -> Json:

@@ -14,7 +14,8 @@ from tokend.text.requests.completions import encode_prompts
 from tokend.text.requests.conversation import Conversation
 from tokend.text.requests.fields import Limits
 from tokend.text.requests.harmony import turns
-from tokend.text.requests.harmony.encoder import HarmonyEncoder, uses_harmony
+from tokend.text.requests.harmony.controls import uses_harmony
+from tokend.text.requests.harmony.encoder import HarmonyEncoder
 from tokend.text.requests.openai_chat import read_chat
 from tokend.text.requests.responses import as_conversation, read_input
 from tokend.text.requests.templated import TemplateRenderer
@@ -59,7 +60,7 @@ class RequestEncoder:
             if isinstance(body, bodies.Responses):
                 dialogue = turns.of_input(read_input(body, self._limits))
             else:
-                dialogue = turns.of_conversation(self._read(body))
+                dialogue = turns.of_conversation(self._read(body), isinstance(body, bodies.Tokenize))
             return [harmony.encode(dialogue, options, request.return_text, threads)]
         chat = self._template.chat_of(self._read(body))
         chat.escape_content, chat.return_text = request.escape_content, request.return_text

@@ -95,7 +95,13 @@ def as_conversation(given: Input, prints_references: Callable[[], bool]) -> Conv
     last = given.items[-1] if given.items else Item()
     continues = last.type in ("message", "reasoning") and last.status in ("in_progress", "incomplete")
     return Conversation(
-        messages, tools, not continues, continues, given.reasoning_effort, None, given.template_args
+        messages,
+        tools,
+        add_generation_prompt=not continues,
+        continue_final_message=continues,
+        reasoning_effort=given.reasoning_effort,
+        template_args=given.template_args,
+        keeps_unset_args=True,
     )
 
 

@@ -14,8 +14,8 @@ from tokend.text.requests.conversation import Conversation, Function, Message, T
 from tokend.text.spec import Json
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
-# The request's own fields always win over template arguments with these names.
-_SWITCHES = ("add_generation_prompt", "continue_final_message")
+# Template arguments with these names have no effect: the request's own fields, or the server, decide.
+_OVERRIDDEN = ("add_generation_prompt", "continue_final_message", "chat_template")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
@@ -85,10 +85,10 @@ class TemplateRenderer:
         if (effort := conversation.reasoning_effort) is not None:
             given["reasoning_effort"] = effort
             given.setdefault("enable_thinking", effort != "none")
-        arguments = self._model.render_settings.template_args | {
-            name: value for name, value in given.items() if value not in (None, "auto")
-        }
-        return {name: value for name, value in arguments.items() if name not in _SWITCHES}
+        defaults = self._model.render_settings.template_args
+        if defaults or not conversation.keeps_unset_args:
+            given = {name: value for name, value in given.items() if value not in (None, "auto")}
+        return {name: value for name, value in (defaults | given).items() if name not in _OVERRIDDEN}
 
 
 def _message(given: Message, as_parts: bool, parser: ArgumentsParser) -> Json:

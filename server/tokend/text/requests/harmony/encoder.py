@@ -5,7 +5,6 @@ Harmony encodes each text apart, as plain text. So a marker in a message never b
 
 from collections.abc import Iterator
 from datetime import date
-from enum import Enum
 from importlib import import_module
 
 from msgspec import structs
@@ -14,22 +13,9 @@ from tokend.errors import checked
 from tokend.text.engine import pack_ids
 from tokend.text.model import Model
 from tokend.text.requests.fields import Limits
+from tokend.text.requests.harmony.controls import Control
 from tokend.text.requests.harmony.turns import Dialogue, Turn, instructions_turn
 from tokend.text.tasks import Encoded, EncodeOptions
-
-
-class _Control(Enum):
-    START = "<|start|>"
-    CHANNEL = "<|channel|>"
-    MESSAGE = "<|message|>"
-    END = "<|end|>"
-    CALL = "<|call|>"
-
-
-def uses_harmony(model: Model) -> bool:
-    """vLLM goes by config.json. Without that file, the vocabulary tells."""
-    added = {token.content for token in model.added_tokens}
-    return model.model_type in ("gpt_oss", "") and all(control.value in added for control in _Control)
 
 
 class HarmonyEncoder:
@@ -38,11 +24,11 @@ class HarmonyEncoder:
         # It takes 70 MB, which other models should not pay.
         self._preamble = import_module("tokend.text.requests.harmony.preamble")
         ids = {token.content: token.id for token in model.added_tokens}
-        self._controls = {control: pack_ids([ids[control.value]]) for control in _Control}
+        self._controls = {control: pack_ids([ids[control.value]]) for control in Control}
 
     def encode(self, dialogue: Dialogue, options: EncodeOptions, return_text: bool, threads: int) -> Encoded:
         turns = [*self._opening(dialogue), *_without_old_analysis(dialogue.turns)]
-        pieces = [piece for turn in turns for piece in _pieces(turn)] + [_Control.START, "assistant"]
+        pieces = [piece for turn in turns for piece in _pieces(turn)] + [Control.START, "assistant"]
         texts = {piece: piece.encode() for piece in pieces if isinstance(piece, str)}
         prompt = b"".join(
             [texts[piece] if isinstance(piece, str) else piece.value.encode() for piece in pieces]
@@ -75,20 +61,20 @@ def _without_old_analysis(turns: list[Turn]) -> list[Turn]:
     return [turn for turn in turns[:last] if turn.channel != "analysis"] + turns[last:]
 
 
-def _pieces(turn: Turn) -> Iterator[str | _Control]:
+def _pieces(turn: Turn) -> Iterator[str | Control]:
     is_call = turn.author == "assistant" and turn.recipient is not None
     if is_call:
         # vLLM keeps the header of the format's first version here, which the library no longer writes.
         yield from (
-            _Control.START,
+            Control.START,
             f"assistant to={turn.recipient}",
-            _Control.CHANNEL,
+            Control.CHANNEL,
             f"{turn.channel} json",
         )
     else:
-        yield from (_Control.START, turn.author)
+        yield from (Control.START, turn.author)
         if turn.channel:
-            yield from (_Control.CHANNEL, turn.channel)
+            yield from (Control.CHANNEL, turn.channel)
         if turn.recipient:
             yield f" to={turn.recipient}"
-    yield from (_Control.MESSAGE, *turn.texts, _Control.CALL if is_call else _Control.END)
+    yield from (Control.MESSAGE, *turn.texts, Control.CALL if is_call else Control.END)

@@ -15,6 +15,7 @@ from tokend.text.spec import Json
 Content = str | list[str | Json] | None
 
 _INSTRUCTING = ("system", "developer")
+_CHAT_PARTS = ("text", "refusal", "thinking", "tool_reference", "image_url")
 # Without a tool server, vLLM leaves these out of the prompt.
 _SERVER_TOOLS = ("web_search_preview", "code_interpreter", "container")
 
@@ -41,8 +42,12 @@ def instructions_turn(text: str) -> Turn:
     return Turn("developer", [f"# Instructions\n\n{text}"])
 
 
-def of_conversation(conversation: Conversation) -> Dialogue:
+def of_conversation(conversation: Conversation, is_tokenize: bool) -> Dialogue:
     messages, instructions = conversation.messages, None
+    for index, message in enumerate(messages):
+        is_exposed = is_tokenize or message.role == "tool" or (index == 0 and message.role in _INSTRUCTING)
+        if is_exposed and _is_lost(message):
+            message.content = None
     if messages[0].role in _INSTRUCTING:
         instructions, messages = _joined(messages[0].content), messages[1:]
     calls = [call for message in messages for call in message.tool_calls or ()]
@@ -107,6 +112,16 @@ def _turns_of_item(item: Item, names: dict[str | None, str | None]) -> Iterator[
             )
         case _:
             raise BadField("input", f"has an item of the type {item.type}, which Harmony lacks; remove it")
+
+
+def _is_lost(message: Message) -> bool:
+    """vLLM overlooks a list with no part of the chat API's types, unless it found a further key to check."""
+    further = [message.task, message.tools, message.reasoning, message.tool_calls]
+    if message.role == "tool":
+        further.append(message.name if message.tool_call_id is not None else True)
+    if not isinstance(message.content, list) or any(value is not None for value in further):
+        return False
+    return not any(isinstance(part, dict) and part.get("type") in _CHAT_PARTS for part in message.content)
 
 
 def _call(name: Any, arguments: Any) -> Turn:

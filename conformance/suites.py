@@ -1,0 +1,106 @@
+"""What is compared: a model, how both servers are set up, the requests, and the fields of the replies."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import tokend
+from conformance.cases import Case, any_chat, any_request
+
+BUILD = Path(__file__).parent.parent / "build" / "conformance"
+# Harmony's system message has the date.
+DATE = "2026-01-15"
+
+_TEMPLATES = Path(__file__).parent / "templates"
+_HUB = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+
+
+class MissingModel(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    # "demo", a name in _HUB, or a folder in $TOKEND_TEST_TOKENIZERS.
+    model: str
+    make_case: Callable[[Random], Case] = any_request
+    count: int = 700
+    # Paths into a reply, such as "features.mm_hashes". One that is absent counts as null.
+    fields: Sequence[str] = ("token_ids", "tokens")
+    tokend_flags: Sequence[str] = ()
+    # Suites with the same model and the same of these share one vLLM.
+    vllm_flags: Sequence[str] = ("--tool-call-parser", "hermes")
+    template: Path | None = None
+    # Flags that both servers have, by argparse's name. vLLM takes these, and `template`, with no restart.
+    shared_flags: Mapping[str, Any] = field(default_factory=dict)
+
+    def cases(self) -> list[Case]:
+        return [self.make_case(Random(f"{self.name} {index}")) for index in range(self.count)]
+
+    def all_tokend_flags(self) -> tuple[str, ...]:
+        shared = [
+            f"--{name.replace('_', '-')}={value if isinstance(value, str) else json.dumps(value)}"
+            for name, value in self.shared_flags.items()
+        ]
+        return (*self.tokend_flags, *shared, "--system-start-date", DATE)
+
+
+SUITES = [
+    Suite("gemma4", "gemma4", vllm_flags=("--tool-call-parser", "gemma4")),
+    # Its template refuses tool results, and roles that do not alternate.
+    Suite("gemma3vision", "gemma3vision", count=1200),
+    Suite("qwen3", "qwen3"),
+    Suite("qwen3vl", "qwen3vl"),
+    Suite("gptoss", "gptoss", count=900, vllm_flags=("--tool-call-parser", "openai")),
+    Suite("smollm2", "smollm2", tokend_flags=("--like-transformers",)),
+    Suite("mirror", "demo", count=400, template=_TEMPLATES / "mirror.jinja"),
+    Suite("mirror_parts", "demo", count=400, template=_TEMPLATES / "mirror_parts.jinja"),
+    Suite(
+        "flags",
+        "demo",
+        count=100,
+        template=_TEMPLATES / "mirror.jinja",
+        shared_flags={
+            "chat_template_content_format": "openai",
+            "default_chat_template_kwargs": {"enable_thinking": False, "extra": None, "thinking": "auto"},
+        },
+    ),
+]
+
+
+def template_suites(folder: Path) -> Iterator[Suite]:
+    """Other people's templates, on the demo's small vocabulary."""
+    for template in sorted(folder.glob("*.jinja")):
+        yield Suite(f"trl-{template.stem}", "demo", any_chat, count=60, template=template)
+
+
+def folder_of(model: str) -> Path:
+    if model == "demo":
+        return _demo_with_config()
+    if model in _HUB:
+        from huggingface_hub import snapshot_download
+
+        try:
+            return Path(snapshot_download(_HUB[model], allow_patterns=["tokenizer*.json", "config.json"]))
+        except OSError as error:
+            raise MissingModel(f"the Hub is out of reach for {_HUB[model]}") from error
+    folder = Path(os.environ.get("TOKEND_TEST_TOKENIZERS", ""), model)
+    if not (folder / "config.json").exists():
+        raise MissingModel(f"TOKEND_TEST_TOKENIZERS has no folder {model} with a config.json")
+    return folder.absolute()
+
+
+def _demo_with_config() -> Path:
+    """Each file is replaced in one step, since tests run side by side."""
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 131072}
+    files = {path.name: path.read_bytes() for path in (Path(tokend.__file__).parent / "demo").iterdir()}
+    (folder := BUILD / "demo").mkdir(parents=True, exist_ok=True)
+    for name, content in (files | {"config.json": json.dumps(config).encode()}).items():
+        (draft := BUILD / f"{name}.{os.getpid()}").write_bytes(content)
+        draft.replace(folder / name)
+    return folder
