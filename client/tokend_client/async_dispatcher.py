@@ -74,7 +74,7 @@ class AsyncDispatcher:
                     if field and (stream := self._encoder(connection, now)):
                         return await stream.exchange(TaggedCall(field, request, deadline, request_id))
                     return await self.backend.unary(connection.unary(method), request, now, deadline, headers)
-                except TokendError as error:
+                except retries.RETRIED as error:
                     field, failures = None, failures + (not isinstance(error, Resend))
                     await self._back_off(error, failures, deadline)
         finally:
@@ -92,11 +92,11 @@ class AsyncDispatcher:
             while True:
                 try:
                     return await self._decoder(model).exchange(operation)
-                except TokendError as error:
+                except retries.RETRIED as error:
                     failures += not isinstance(error, Resend)
-                    if failures >= retries.PROBE_AFTER_FAILURES and isinstance(error, Unavailable):
-                        error = await self._probe(model, operation.deadline) or error
-                    await self._back_off(error, failures, operation.deadline)
+                    is_suspect = failures >= retries.PROBE_AFTER_FAILURES and isinstance(error, Unavailable)
+                    refusal = await self._probe(model, operation.deadline) if is_suspect else None
+                    await self._back_off(refusal or error, failures, operation.deadline)
         except TokendError:
             raise
         except BaseException:

@@ -75,7 +75,7 @@ class Dispatcher:
                     if field and (stream := self._encoder(connection, now)):
                         return stream.exchange(TaggedCall(field, request, deadline, request_id))
                     return self.backend.unary(connection.unary(method), request, now, deadline, headers)
-                except TokendError as error:
+                except retries.RETRIED as error:
                     field, failures = None, failures + (not isinstance(error, Resend))
                     self._back_off(error, failures, deadline)
         finally:
@@ -93,11 +93,11 @@ class Dispatcher:
             while True:
                 try:
                     return self._decoder(model).exchange(operation)
-                except TokendError as error:
+                except retries.RETRIED as error:
                     failures += not isinstance(error, Resend)
-                    if failures >= retries.PROBE_AFTER_FAILURES and isinstance(error, Unavailable):
-                        error = self._probe(model, operation.deadline) or error
-                    self._back_off(error, failures, operation.deadline)
+                    is_suspect = failures >= retries.PROBE_AFTER_FAILURES and isinstance(error, Unavailable)
+                    refusal = self._probe(model, operation.deadline) if is_suspect else None
+                    self._back_off(refusal or error, failures, operation.deadline)
         except TokendError:
             raise
         except BaseException:

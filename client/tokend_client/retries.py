@@ -6,6 +6,7 @@ from tokend_client import errors
 from tokend_client.errors import FingerprintMismatch, TokendError, Unavailable
 from tokend_client.protocol import Resend
 
+RETRIED = (Unavailable, FingerprintMismatch)
 # Other connections are probably fine, so the first retries do not wait. The last delay repeats.
 _DELAYS = (0, 0, 0.01, 0.03, 0.1, 0.2, 0.4, 0.8, 1.0)
 # A stream that breaks this often in a row may have been refused, with the reason lost on the way.
@@ -18,7 +19,7 @@ def delay(error: TokendError, failures: int, max_retries: int, time_left: float)
         if time_left <= 0:
             raise errors.timed_out() from None
         return 0.0
-    if failures > max_retries or not isinstance(error, Unavailable | FingerprintMismatch):
+    if failures > max_retries or not isinstance(error, RETRIED):
         raise error from None
     if isinstance(error, FingerprintMismatch):
         return 0.0  # The next replica may have the right files, but waiting will not change these.

@@ -1,0 +1,184 @@
+"""The real AsyncClient on a simulated network and clock, so that a seed fixes the whole interleaving."""
+
+import asyncio
+import contextlib
+import math
+import random
+import sys
+from collections import Counter, deque
+
+import grpc
+import pytest
+
+from tokend_client import AsyncClient, DeadlineExceeded
+
+CANCELLED = object()
+
+
+def rpc_error(code, details):
+    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), details)
+
+
+class Stream:
+    """A `grpc.aio` call. Messages wait on both sides until the simulation moves them."""
+
+    def __init__(self, server):
+        self.server, self.requests, self.replies = server, deque(), deque()
+        self.is_open, self.is_silent = True, False
+        self._arrived = asyncio.Queue()
+
+    async def write(self, data):
+        self.requests.append(data)
+        await asyncio.sleep(0)
+
+    async def done_writing(self):
+        pass
+
+    async def read(self):
+        if isinstance(arrived := await self._arrived.get(), BaseException):
+            raise arrived
+        return arrived
+
+    def cancel(self):
+        self.end(asyncio.CancelledError())
+
+    def end(self, error):
+        """Replies that have already arrived are still read."""
+        if self.is_open:
+            self.is_open = False
+            self._arrived.put_nowait(error)
+            self.server.close()
+
+    async def serve(self):
+        if self.is_open and not self.is_silent:
+            try:
+                self.replies += await self.server.serve(self.requests)
+            except grpc.RpcError as error:
+                self.end(error)
+
+    def deliver(self):
+        if self.is_open and self.replies and not self.is_silent:
+            self._arrived.put_nowait(self.replies.popleft())
+
+
+class UnaryCall:
+    def __init__(self, reply):
+        self._reply = reply
+
+    async def code(self):
+        await asyncio.sleep(0)
+        return grpc.StatusCode.OK
+
+    def cancel(self):
+        pass
+
+    def __await__(self):
+        return asyncio.sleep(0, self._reply).__await__()
+
+
+class Simulation:
+    """It stands for the channel too. `faults` are "break", which ends a stream, and "silence"."""
+
+    def __init__(self, seed, new_server, answer_unary, faults=()):
+        self.rng, self.now, self.streams, self.seen = random.Random(seed), 0.0, [], Counter()
+        self._new_server, self._answer_unary, self._faults = new_server, answer_unary, faults
+        self._deadlines, self._cancellable = {}, []
+
+    def run(self, main):
+        """With no faults the client gets no retries, since no caller may use up another's."""
+
+        async def with_client():
+            retries = 1000 if self._faults else 0
+            async with AsyncClient(connections=1, timeout=None, retries=retries) as client:
+                await main(client)
+
+        with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
+            runner.get_loop().time = lambda: self.now
+            patch.setattr(grpc.aio, "insecure_channel", lambda *_: self)
+            patch.setattr(random, "uniform", self.rng.uniform)
+            for name, module in list(sys.modules.items()):
+                if name.startswith("tokend_client."):
+                    for attribute, value in (("monotonic", lambda: self.now), ("_SETTLE_SECONDS", 0)):
+                        patch.setattr(module, attribute, value, raising=False)
+            runner.run(with_client())
+
+    def stream_stream(self, _method):
+        def start(metadata):
+            self.streams.append(Stream(self._new_server()))
+            return self.streams[-1]
+
+        return start
+
+    def unary_unary(self, method):
+        return lambda request, **_: UnaryCall(self._answer_unary(method.rpartition("/")[2], request))
+
+    async def close(self):
+        for stream in self.streams:
+            stream.cancel()
+
+    async def call(self, method, *arguments, timeouts=(None,), can_cancel=False, **options):
+        """Calls again after each deadline that passes. Gives the result, or CANCELLED."""
+        task = asyncio.current_task()
+        while True:
+            timeout = self.rng.choice(timeouts)
+            self._deadlines[task] = self.now + (timeout or math.inf)
+            self._cancellable += [task] * can_cancel
+            try:
+                return await method(*arguments, timeout=timeout, **options)
+            except asyncio.CancelledError:
+                if task in self._cancellable or not can_cancel:
+                    raise
+                self.seen["cancelled"] += 1
+                return CANCELLED
+            except (DeadlineExceeded, ConnectionError):
+                assert timeout, "a caller with no deadline failed"
+                self.seen["timed out"] += 1
+            finally:
+                del self._deadlines[task]
+                with contextlib.suppress(ValueError):
+                    self._cancellable.remove(task)
+
+    async def interleave(self, *callers):
+        tasks = [asyncio.create_task(caller) for caller in callers]
+        try:
+            for _ in range(50_000):
+                await self._act()
+                if all(done := [task.done() for task in tasks]):
+                    return [task.result() for task in tasks]
+                for task in [task for task, is_done in zip(tasks, done, strict=True) if is_done]:
+                    task.result()
+            raise AssertionError("a call hangs")
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _act(self):
+        rng, live = self.rng, [stream for stream in self.streams if stream.is_open]
+        stream = rng.choice(live) if live else None
+        action = rng.choices(["turn", "serve", "deliver", "tick", "cancel", "fault"], [40, 20, 20, 8, 3, 1])[
+            0
+        ]
+        if action == "turn":
+            await asyncio.sleep(0)
+        elif action == "tick":
+            await self._tick(0.3 if not stream or stream.is_silent else rng.uniform(0, 0.004))
+        elif action == "cancel" and self._cancellable:
+            self._cancellable.pop(rng.randrange(len(self._cancellable))).cancel()
+        elif action == "serve" and stream:
+            await stream.serve()
+        elif action == "deliver" and stream:
+            stream.deliver()
+        elif action == "fault" and stream and self._faults:
+            self.seen[fault := rng.choice(self._faults)] += 1
+            if fault == "silence":
+                stream.is_silent = True
+            else:
+                stream.end(rpc_error(grpc.StatusCode.UNAVAILABLE, "Socket closed"))
+
+    async def _tick(self, seconds):
+        self.now += seconds
+        if self.rng.random() < 0.2:
+            for _ in range(12):
+                await asyncio.sleep(0)
+            assert min(self._deadlines.values(), default=math.inf) > self.now - 0.005, "a call is overdue"
