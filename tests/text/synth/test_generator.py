@@ -15,7 +15,7 @@ from tokend.text.loading import load_model
 from tokend.text.synth import Generator, Plan, read_corpus
 from tokend.text.tasks import Chat
 
-CHAT_FAMILIES = ["demo", "gemma3", "qwen3", "smollm2"]
+CHAT_FAMILIES = ["demo", "gemma4", "gemma3", "qwen3", "smollm2"]
 CORPORA = {
     "japanese": "朝の港では漁船が静かに戻り、市場の人々が魚を並べ始める。本屋には地図と古い写真がある。"
     "山の上から見ると、川は銀色の糸のように町を通って海へ流れていく。子どもたちは学校の帰りに公園で遊ぶ。",
@@ -73,27 +73,28 @@ def test_other_scripts_get_exact_lengths_and_no_foreign_start(name, language):
     assert {prompt.prompt.strip()[0] for prompt in prompts} <= letters
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gpt2", "bert", "t5"])
+@pytest.mark.parametrize("name", ["gemma4", "gpt2", "bert", "t5"])
 @pytest.mark.parametrize("kind", ["code", "multilingual"])
 def test_real_text_gets_exact_lengths(name, kind):
     text = corpus(kind)
     exact_ids(name, generate(name, text[len(text) // 2 :][:60_000], count=40, tokens=200, stdev=150))
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3"])
+@pytest.mark.parametrize("name", ["gemma4", "qwen3"])
 def test_a_long_prompt_takes_few_encodes(name, monkeypatch):
     generator = Generator(model(name), Plan(count=2, tokens=100_000))
-    calls, encode = [], generator._form.encode
-    monkeypatch.setattr(generator._form, "encode", lambda messages: calls.append(1) or encode(messages))
+    calls, encode = [], generator._format.encode
+    monkeypatch.setattr(generator._format, "encode", lambda messages: calls.append(1) or encode(messages))
     assert [len(ids_of(name, prompt)) for prompt in generator] == [100_000] * 2
     assert len(calls) <= 20
 
 
-@pytest.mark.parametrize("name", ["gemma3", "mistral", "bert"])
+@pytest.mark.parametrize("name", ["gemma4", "gemma3", "mistral", "bert"])
 def test_more_prompts_than_words_still_start_differently(name):
     encoded = exact_ids(name, generate(name, count=3000, tokens=5))
-    assert len({ids[:3] for ids in encoded}) == 3000
-    assert 1000 < len({ids[1] for ids in encoded}) < 3000
+    first = len(model(name).prefix_ids)
+    assert len({ids[: first + 2] for ids in encoded}) == 3000
+    assert 1000 < len({ids[first] for ids in encoded}) < 3000
 
 
 def test_a_tiny_vocabulary_uses_as_many_words_as_it_takes():

@@ -1,6 +1,6 @@
 """Synthetic prompts of exact lengths, for load tests.
 
-`corpus` reads the text to draw on; `forms` counts a prompt as the server would; `marks` makes every start
+`corpus` reads the text to draw on; `formats` counts a prompt as the server would; `nonces` makes every start
 different; `fitting` cuts text to a length; `generator` puts them together as a `plan` says.
 """
 

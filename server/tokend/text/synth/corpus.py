@@ -11,7 +11,7 @@ from pathlib import Path
 from tokend.errors import StartupError
 from tokend.text.engine import view_ids
 from tokend.text.model import Model
-from tokend.text.synth.forms import encode_bare
+from tokend.text.synth.formats import encode_without_specials
 
 MAX_CORPUS_BYTES = 1 << 28
 MIN_CORPUS_TOKENS = 64
@@ -57,7 +57,7 @@ class Corpus:
             raise StartupError("the corpus is empty; give --corpus a file with a page or more of text")
         # A sample stands for a large corpus, so that starting takes no longer.
         self.sample = "".join(self._passages[:: 1 + len(self._passages) // _SAMPLED_PASSAGES])
-        [packed] = encode_bare(model, [self.sample])
+        [packed] = encode_without_specials(model, [self.sample])
         ids = view_ids(packed)
         if len(ids) < MIN_CORPUS_TOKENS:
             raise StartupError(

@@ -1,4 +1,4 @@
-"""Makes the prompts of a plan. Each is a shared prefix if asked for, a mark, and a body that fills it up."""
+"""Makes the prompts of a plan. Each is a shared prefix if asked for, a nonce, and a body that fills it up."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -9,8 +9,8 @@ from tokend.errors import StartupError
 from tokend.text.model import Model
 from tokend.text.synth.corpus import Corpus, read_corpus
 from tokend.text.synth.fitting import fit
-from tokend.text.synth.forms import BLOCK, Form, Messages, chat_form
-from tokend.text.synth.marks import Marks, corpus_words, following_digits, opening_digits
+from tokend.text.synth.formats import BLOCK_SIZE, Messages, PromptFormat, chat_format
+from tokend.text.synth.nonces import Nonces, corpus_words, following_digits, opening_digits
 from tokend.text.synth.plan import MAX_TOKENS, Plan
 
 # For a corpus none of whose words is a single token after a space.
@@ -36,13 +36,17 @@ class Generator:
         self._plan = plan
         self._corpus = Corpus(model, read_corpus() if corpus is None else corpus)
         words = corpus_words(model, self._corpus, self._rng("words"))
-        self._form = form = chat_form(model, words[0].strip()) if plan.is_chat else Form(model)
-        opening = opening_digits(form, [word.strip() for word in words] if plan.is_chat else words)
+        self._format = prompt_format = (
+            chat_format(model, words[0].strip()) if plan.is_chat else PromptFormat(model)
+        )
+        opening = opening_digits(prompt_format, [word.strip() for word in words] if plan.is_chat else words)
         following = following_digits(model, words)
         self._words = following.texts
-        self._prefix_marks = Marks(opening, following, plan.prefixes)
-        self._marks = Marks(following if plan.prefixes else opening, following, plan.count)
-        self._shortest = (plan.prefix_tokens or form.before) + self._marks.tokens + form.after
+        self._prefix_nonces = Nonces(opening, following, plan.prefixes)
+        self._nonces = Nonces(following if plan.prefixes else opening, following, plan.count)
+        self._shortest = (
+            (plan.prefix_tokens or prompt_format.before) + self._nonces.tokens + prompt_format.after
+        )
         self._check_lengths()
         self.warnings = list(self._warnings(model))
 
@@ -59,8 +63,8 @@ class Generator:
 
     def _conversation(self, number: int, group: int | None, prefix: str) -> Iterator[Prompt]:
         plan, rng = self._plan, self._rng(f"prompt {number}")
-        start, length = prefix + self._marks[number], self._length(rng)
-        messages = self._fit(lambda body: self._form.messages(start, body), length, rng)
+        start, length = prefix + self._nonces[number], self._length(rng)
+        messages = self._fit(lambda body: self._format.messages(start, body), length, rng)
         for turn in range(plan.turns):
             if turn:
                 messages = self._next_turn(messages, length, rng)
@@ -74,15 +78,15 @@ class Generator:
             yield prompt
 
     def _prefix(self, group: int) -> str:
-        mark, length = self._prefix_marks[group], self._plan.prefix_tokens + self._form.after
+        nonce, length = self._prefix_nonces[group], self._plan.prefix_tokens + self._format.after
         rng = self._rng(f"prefix {group}")
-        return self._fit(lambda body: self._form.messages(mark + body), length, rng)[0]["content"]
+        return self._fit(lambda body: self._format.messages(nonce + body), length, rng)[0]["content"]
 
     def _next_turn(self, history: Messages, length: int, rng: random.Random) -> Messages:
         """Adds a reply and a question, which share the turn's tokens equally."""
         reply, question = (rng.choice(self._words).strip() for _ in range(2))
         target = length + self._plan.growth
-        least = len(self._form.encode(_with_turn(history, reply, question)))
+        least = len(self._format.encode(_with_turn(history, reply, question)))
         halfway = self._fit(
             lambda body: _with_turn(history, reply + body, question), (least + target) // 2, rng
         )
@@ -92,7 +96,7 @@ class Generator:
 
     def _fit(self, build: Callable[[str], Messages], length: int, rng: random.Random) -> Messages:
         body = fit(
-            lambda body: len(self._form.encode(build(body))),
+            lambda body: len(self._format.encode(build(body))),
             length,
             self._corpus.passages(rng),
             self._corpus.characters_per_token,
@@ -109,26 +113,30 @@ class Generator:
         return random.Random(f"{self._plan.seed} {purpose}")
 
     def _check_lengths(self) -> None:
-        plan, form = self._plan, self._form
+        plan, prompt_format = self._plan, self._format
         fixed = "the chat template" if plan.is_chat else "the special tokens"
         if plan.prefixes:
-            least = form.before + self._prefix_marks.tokens
+            least = prompt_format.before + self._prefix_nonces.tokens
             _need("--prefix-tokens", plan.prefix_tokens, least, f"{fixed} and a start of its own")
             fixed = f"the shared prefix, {fixed}"
         flag = "--min-tokens" if plan.min_tokens else "--tokens"
         _need(flag, plan.min_tokens or plan.tokens, self._shortest, f"{fixed} and a start of its own")
         if plan.turns > 1:
-            history = form.messages(self._marks[0].strip())
-            empty = len(form.encode(_with_turn(history, "a", "a"))) - len(form.encode(history)) - 2
-            word = max(len(form.start_ids(word.strip())) for word in self._words)
+            history = prompt_format.messages(self._nonces[0].strip())
+            empty = (
+                len(prompt_format.encode(_with_turn(history, "a", "a")))
+                - len(prompt_format.encode(history))
+                - 2
+            )
+            word = max(len(prompt_format.start_ids(word.strip())) for word in self._words)
             _need("--turn-tokens", plan.growth, empty + 2 * word, "the chat template and two messages")
 
     def _warnings(self, model: Model) -> Iterator[str]:
         plan = self._plan
-        if self._form.before + (self._prefix_marks if plan.prefixes else self._marks).tokens > BLOCK:
+        if self._format.before + (self._prefix_nonces if plan.prefixes else self._nonces).tokens > BLOCK_SIZE:
             yield (
-                f"every prompt opens with the same {self._form.before} tokens of the model's own, "
-                f"so their first {BLOCK}-token blocks cannot all differ"
+                f"every prompt opens with the same {self._format.before} tokens of the model's own, "
+                f"so their first {BLOCK_SIZE}-token blocks cannot all differ"
             )
         longest = (plan.max_tokens or plan.tokens) + (plan.turns - 1) * plan.growth
         if model.max_length and longest > model.max_length:

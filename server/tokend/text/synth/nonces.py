@@ -1,4 +1,4 @@
-"""The words at the start of a prompt that set it apart from every other.
+"""Nonces: the words at the start of a prompt that make it miss an engine's prefix cache.
 
 They are the corpus's own tokens, so they are in its language. A prompt's number is written with them as
 digits, the fastest first: neighbours differ from their first token, and more prompts take more words.
@@ -12,7 +12,7 @@ from tokend.errors import StartupError
 from tokend.text.engine import ID_BYTES, pack_ids
 from tokend.text.model import Model
 from tokend.text.synth.corpus import Corpus
-from tokend.text.synth.forms import Form, encode_bare
+from tokend.text.synth.formats import PromptFormat, encode_without_specials
 
 MIN_WORDS = 16
 
@@ -24,7 +24,7 @@ class Digits:
     tokens: int
 
 
-class Marks:
+class Nonces:
     def __init__(self, first: Digits, later: Digits, count: int) -> None:
         self._places = [first]
         capacity = len(first.texts)
@@ -50,7 +50,9 @@ def corpus_words(model: Model, corpus: Corpus, rng: random.Random) -> list[str]:
     for token, text in zip(packed, model.decode(packed, skip_special_tokens=True), strict=True):
         word = text.decode().strip() if isinstance(text, bytes) else ""
         if word.isalnum():
-            for spelling, ids in zip((word, " " + word), encode_bare(model, [word, " " + word]), strict=True):
+            for spelling, ids in zip(
+                (word, " " + word), encode_without_specials(model, [word, " " + word]), strict=True
+            ):
                 if ids == token:
                     words.setdefault(word, spelling)
     if len(words) < MIN_WORDS:
@@ -63,15 +65,15 @@ def corpus_words(model: Model, corpus: Corpus, rng: random.Random) -> list[str]:
     return rng.sample(list(words.values()), len(words))
 
 
-def opening_digits(form: Form, words: list[str]) -> Digits:
-    by_ids = {form.start_ids(word): word for word in words}
+def opening_digits(prompt_format: PromptFormat, words: list[str]) -> Digits:
+    by_ids = {prompt_format.start_ids(word): word for word in words}
     return _shorter_half({word: len(ids) for ids, word in by_ids.items()})
 
 
 def following_digits(model: Model, words: list[str]) -> Digits:
     """The words as they come after other text."""
     spaced = [" " + word.strip() for word in words]
-    anchor, *joined = encode_bare(model, [words[0] + word for word in ["", *spaced]])
+    anchor, *joined = encode_without_specials(model, [words[0] + word for word in ["", *spaced]])
     return _shorter_half(
         {word: (len(ids) - len(anchor)) // ID_BYTES for word, ids in zip(spaced, joined, strict=True)}
     )
@@ -80,7 +82,7 @@ def following_digits(model: Model, words: list[str]) -> Digits:
 def _letters(model: Model, corpus: Corpus) -> dict[str, str]:
     """For a script that the tokenizer spells in bytes, so that no token is a word."""
     letters = sorted(filter(str.isalnum, set(corpus.sample)))
-    decoded = model.decode(encode_bare(model, letters), skip_special_tokens=True)
+    decoded = model.decode(encode_without_specials(model, letters), skip_special_tokens=True)
     return {
         letter: letter
         for letter, text in zip(letters, decoded, strict=True)

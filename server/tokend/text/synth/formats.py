@@ -1,4 +1,4 @@
-"""The shapes of a prompt, plain or chat, each encoded as the server would encode it."""
+"""The formats of a prompt, plain or chat, each encoded as the server would encode it."""
 
 from collections.abc import Sequence
 
@@ -11,13 +11,13 @@ from tokend.text.tasks import Chat, Encoded, EncodeOptions
 Messages = list[dict[str, str]]
 
 # Engines cache prefixes in blocks of this many tokens.
-BLOCK = 16
+BLOCK_SIZE = 16
 
 _MAX_RENDER_BYTES = 1 << 28
-_BARE = EncodeOptions(add_special_tokens=False)
+_NO_SPECIALS = EncodeOptions(add_special_tokens=False)
 
 
-class Form:
+class PromptFormat:
     """A plain prompt: the content of a lone message, with the specials that Encode adds."""
 
     def __init__(self, model: Model) -> None:
@@ -37,13 +37,13 @@ class Form:
         return tuple(ids[self.before : len(ids) - self.after])
 
 
-class ChatForm(Form):
+class ChatFormat(PromptFormat):
     """A conversation, through the model's template and with the generation prompt."""
 
-    def __init__(self, model: Model, system_lead_in: str = "") -> None:
-        """With a `system_lead_in`, the start is a system message, and the user's opens with the lead-in."""
+    def __init__(self, model: Model, user_opening: str = "") -> None:
+        """With a `user_opening`, the start is a system message, and the user's opens with it."""
         self._encoder = ChatEncoder(model, HistoryCache(0), max_render_bytes=_MAX_RENDER_BYTES)
-        self._lead_in = system_lead_in
+        self._user_opening = user_opening
         one, other = (self.encode(self.messages(word)).tolist() for word in ("a", "I"))
         if one == other:
             raise StartupError("the chat template leaves out the message's text; drop --chat and --turns")
@@ -51,31 +51,31 @@ class ChatForm(Form):
         self.after = _shared_length(one[::-1], other[::-1])
 
     def messages(self, start: str, body: str = "") -> Messages:
-        if not self._lead_in:
+        if not self._user_opening:
             return super().messages(start, body)
-        return [{"role": "system", "content": start}, *super().messages(self._lead_in, body)]
+        return [{"role": "system", "content": start}, *super().messages(self._user_opening, body)]
 
     def encode(self, messages: Messages) -> memoryview:
-        [result] = self._encoder.encode([Chat(messages)], _BARE)
+        [result] = self._encoder.encode([Chat(messages)], _NO_SPECIALS)
         return view_ids(_ids(result))
 
 
-def chat_form(model: Model, word: str) -> ChatForm:
+def chat_format(model: Model, word: str) -> ChatFormat:
     """A template's default system message would fill every first block alike, so it is replaced."""
     if "default" not in model.chat_templates:
         raise StartupError(f"the model '{model.name}' has no chat template; drop --chat and --turns")
-    form = ChatForm(model)
-    if form.before < BLOCK // 2:
-        return form
+    prompt_format = ChatFormat(model)
+    if prompt_format.before < BLOCK_SIZE // 2:
+        return prompt_format
     try:
-        with_system = ChatForm(model, word)
+        with_system = ChatFormat(model, word)
     except StartupError:
-        return form
-    return with_system if with_system.before < min(form.before, BLOCK // 2) else form
+        return prompt_format
+    return with_system if with_system.before < min(prompt_format.before, BLOCK_SIZE // 2) else prompt_format
 
 
-def encode_bare(model: Model, texts: Sequence[str]) -> list[bytes]:
-    return [_ids(result) for result in model.encode([text.encode() for text in texts], _BARE)]
+def encode_without_specials(model: Model, texts: Sequence[str]) -> list[bytes]:
+    return [_ids(result) for result in model.encode([text.encode() for text in texts], _NO_SPECIALS)]
 
 
 def _shared_length(one: list[int], other: list[int]) -> int:
