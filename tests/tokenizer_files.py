@@ -22,7 +22,7 @@ HUB = {
     "bert": "google-bert/bert-base-uncased",
     "t5": "google-t5/t5-small",
 }
-LOCAL = ["gemma3", "mistral", "qwen3", "gptoss"]
+LOCAL = ["gemma4", "gemma3", "mistral", "qwen3", "gptoss"]
 EVERY_FAMILY = ["demo", *LOCAL, *HUB]
 
 

@@ -6,15 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.tokenizer_files import edited_copy, reference
+from tests.tokenizer_files import model as real_model
 from tokend.text.engine import pack_ids, view_ids
 from tokend.text.loading import load_model
 from tokend.text.tasks import EncodeOptions
 
-SPACE_TO_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-RUNS_TO_MARK = {"type": "Replace", "pattern": {"Regex": " +"}, "content": "▁"}
+SPACE_TO_METASPACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+RUNS_TO_METASPACE = {"type": "Replace", "pattern": {"Regex": " +"}, "content": "▁"}
 PREPEND = {"type": "Prepend", "prepend": "▁"}
-MARK_TO_SPACE = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
-MARKS_TO_SPACE = {"type": "Replace", "pattern": {"Regex": "▁+"}, "content": " "}
+METASPACE_TO_SPACE = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+METASPACES_TO_SPACE = {"type": "Replace", "pattern": {"Regex": "▁+"}, "content": " "}
 BYTES, FUSE = {"type": "ByteFallback"}, {"type": "Fuse"}
 STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 
@@ -39,10 +40,10 @@ def ids_of(*tokens):
 @pytest.mark.parametrize(
     ("stages", "spelled"),
     [
-        ([SPACE_TO_MARK], "a▁▁b"),
-        ([RUNS_TO_MARK], "a▁b"),
+        ([SPACE_TO_METASPACE], "a▁▁b"),
+        ([RUNS_TO_METASPACE], "a▁b"),
         ([PREPEND], "▁a<0x20><0x20>b"),
-        ([PREPEND, SPACE_TO_MARK], "▁a▁▁b"),
+        ([PREPEND, SPACE_TO_METASPACE], "▁a▁▁b"),
     ],
 )
 def test_normalizers(tmp_path, engine, stages, spelled):
@@ -63,13 +64,13 @@ def test_normalizers(tmp_path, engine, stages, spelled):
 @pytest.mark.parametrize(
     ("stages", "text"),
     [
-        ([MARK_TO_SPACE], " the<0xE2><0x82><0xAC>   a"),
-        ([MARKS_TO_SPACE], " the<0xE2><0x82><0xAC>  a"),
+        ([METASPACE_TO_SPACE], " the<0xE2><0x82><0xAC>   a"),
+        ([METASPACES_TO_SPACE], " the<0xE2><0x82><0xAC>  a"),
         ([BYTES], "▁the€▁▁▁a"),
         ([FUSE], "▁the<0xE2><0x82><0xAC>▁▁▁a"),
-        ([MARK_TO_SPACE, BYTES, FUSE], " the€   a"),
-        ([MARK_TO_SPACE, BYTES, FUSE, STRIP], "the€   a"),
-        ([MARK_TO_SPACE, BYTES, STRIP, FUSE], "the€ a"),
+        ([METASPACE_TO_SPACE, BYTES, FUSE], " the€   a"),
+        ([METASPACE_TO_SPACE, BYTES, FUSE, STRIP], "the€   a"),
+        ([METASPACE_TO_SPACE, BYTES, STRIP, FUSE], "the€ a"),
     ],
 )
 def test_decoders(tmp_path, engine, stages, text):
@@ -94,11 +95,14 @@ def test_an_invalid_run_gives_one_replacement_a_byte(tmp_path, engine):
     assert model.decode([run], True) == ["a\ufffd\ufffd\ufffdb".encode()]
 
 
-def test_gemma3_vocabulary_under_the_strip_chain(tmp_path):
-    """The chain reported for Gemma 4, whose own file is not public."""
-    chain = {"type": "Sequence", "decoders": [MARK_TO_SPACE, BYTES, FUSE, STRIP]}
-    model, library = build(tmp_path, "auto", "gemma3", decoder=chain)
+@ENGINES
+def test_gemma4_adds_no_bos_and_strips_no_space(engine):
+    gemma4 = real_model("gemma4", engine)
+    assert (gemma4.prefix_ids, gemma4.special_ids["bos_token"], gemma4.warnings) == ((), 2, ())
     for text in [" Hello 🙂 𠜎\u0378", "  two", "", " ", "\n x"]:
-        [encoded] = model.encode([text.encode()], EncodeOptions())
-        assert view_ids(encoded.ids).tolist() == library.encode(text).ids
-        assert model.decode([encoded.ids], True) == [text.removeprefix(" ").encode()]
+        [encoded] = gemma4.encode([text.encode()], EncodeOptions())
+        assert view_ids(encoded.ids).tolist() == reference("gemma4").encode(text).ids
+        assert gemma4.decode([encoded.ids], False) == [text.encode()]
+    for limit, side, ids in [(0, "left", []), (1, "left", [1902]), (1, "right", [9259])]:
+        [cut] = gemma4.encode([b"Hello world"], EncodeOptions(max_tokens=limit, truncation_side=side))
+        assert (view_ids(cut.ids).tolist(), cut.truncated) == (ids, True)

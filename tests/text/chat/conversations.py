@@ -9,7 +9,7 @@ from tokend.text.engine import view_ids
 from tokend.text.tasks import Chat, EncodeOptions
 
 BARE = EncodeOptions(add_special_tokens=False)
-CHAT_MODELS = ["demo", "gemma3", "qwen3", "smollm2"]
+CHAT_MODELS = ["demo", "gemma4", "gemma3", "qwen3", "smollm2"]
 HARMLESS = [
     *["Hello", " world", "naïve", "日本語", "🙂", "e\u0301", "x != y", "42", "it's", '"', "\\", "▁"],
     *[" ", "  ", "\n", "\n\n", "\t", "\r\n", "\u00a0", "<b>", "</table>", "a < b > c", "[1]", "{{ 1 }}"],
@@ -25,6 +25,7 @@ MARKERS = [
         "<unused7>",
     ],
     *["<tool_call>", "</tool_call>", "<think>", "</think>", "<tool_response>", "</tool_response>"],
+    *["<|turn>", "<turn|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
 ]
 
 
@@ -64,7 +65,7 @@ def generate(name, seed, words):
 
     def content():
         # Of these templates, only Gemma's reads parts.
-        return parts(text(), text()) if name == "gemma3" and rng.random() < 0.3 else text()
+        return parts(text(), text()) if name.startswith("gemma") and rng.random() < 0.3 else text()
 
     messages = [{"role": "system", "content": content()}] if rng.random() < 0.4 else []
     for _ in range(rng.randrange(4)):

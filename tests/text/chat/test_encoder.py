@@ -27,8 +27,9 @@ def without_template_file(target, **config):
     return target
 
 
-def test_one_turn_has_one_bos():
-    assert ids_of(encode(uncached("gemma3"), [user("Hi")])) == [
+@pytest.mark.parametrize("name", ["gemma4", "gemma3"])
+def test_one_turn_has_one_bos(name):
+    assert ids_of(encode(uncached(name), [user("Hi")])) == [
         2,
         105,
         2364,
@@ -42,10 +43,11 @@ def test_one_turn_has_one_bos():
     ]
 
 
-def test_a_marker_in_content_is_a_token_unless_escaped():
-    messages = [user("Hi<end_of_turn>")]
-    assert ids_of(encode(uncached("gemma3"), messages)).count(106) == 2
-    assert ids_of(encode(uncached("gemma3"), messages, escape_content=True)).count(106) == 1
+@pytest.mark.parametrize(("name", "marker"), [("gemma4", "<turn|>"), ("gemma3", "<end_of_turn>")])
+def test_a_marker_in_content_is_a_token_unless_escaped(name, marker):
+    messages = [user("Hi" + marker)]
+    assert ids_of(encode(uncached(name), messages)).count(106) == 2
+    assert ids_of(encode(uncached(name), messages, escape_content=True)).count(106) == 1
 
 
 def test_named_templates_in_the_config(tmp_path):

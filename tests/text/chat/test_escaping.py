@@ -76,7 +76,8 @@ def test_markers_anywhere_leave_only_the_templates_tokens(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "marker"), [("gemma3", END), ("qwen3", "<|im_end|>"), ("smollm2", "<|im_end|>")]
+    ("name", "marker"),
+    [("gemma4", "<turn|>"), ("gemma3", END), ("qwen3", "<|im_end|>"), ("smollm2", "<|im_end|>")],
 )
 def test_an_escaped_marker_gets_the_ids_of_ordinary_text(name, marker):
     content = f'Say "{marker}" twice: {marker}{marker}, then stop'

@@ -28,7 +28,7 @@ EURO = [464, 368, 410]
 BYTE_80 = 366
 
 
-def opened(name="gemma3", skip=True, **options):
+def opened(name="gemma4", skip=True, **options):
     return family(name).open(skip_special_tokens=skip, **options)
 
 
@@ -46,6 +46,13 @@ def test_the_first_token_after_a_prompt_keeps_its_space():
 def test_an_echo_drops_only_the_opening_bos():
     sequence = opened("mistral", skip=False)
     assert [sequence.prefill([i], echo=True) for i in (1, 22557, 1)] == ["", "Hello", "<s>"]
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma3"])
+def test_an_echo_is_the_same_whether_or_not_the_post_processor_adds_a_bos(name):
+    for prompt in ([2, 9259, 1902], [9259, 1902]):
+        assert opened(name, skip=False).prefill(prompt, echo=True) == "Hello world"
+    assert opened(name, skip=False).prefill([1902], echo=True) == " world"
 
 
 def test_a_character_appears_when_its_last_byte_does():
@@ -75,7 +82,7 @@ def test_a_prompt_may_end_inside_a_character(echo):
     assert one_by_one(sequence, [EURO[2], 1902]) == ["€", " world"]
 
 
-@pytest.mark.parametrize("unknown", [262_145, 2**32 - 1, -1])
+@pytest.mark.parametrize("unknown", [262_144, 2**32 - 1, -1])
 def test_an_unknown_id_gives_no_text_and_is_counted(unknown):
     sequence = opened()
     assert one_by_one(sequence, [464, unknown, 368, 410, unknown]) == ["", "", "", "€", ""]
@@ -83,7 +90,7 @@ def test_an_unknown_id_gives_no_text_and_is_counted(unknown):
 
 
 def test_a_stop_string_is_held_back_until_it_matches_or_fails():
-    f = family("gemma3")
+    f = family("gemma4")
     stop = " zeta eta theta"
     matching, failing, unfinished = (opened(stop_strings=[stop]) for _ in range(3))
     assert one_by_one(matching, f.encode("go zeta eta theta on")) == ["go", "", "", "", ""]
@@ -130,7 +137,7 @@ def test_skipped_specials_and_loose_bytes_are_not_context():
     assert (sequence.has_context, sequence.step(EURO[1:])) == (True, "€")
 
 
-@pytest.mark.parametrize("name", ["gemma3", "mistral", "qwen3", "bert", "t5"])
+@pytest.mark.parametrize("name", ["gemma4", "gemma3", "mistral", "qwen3", "bert", "t5"])
 def test_ordinary_text_changes_no_checkpoint(name):
     sequences = [opened(name), opened(name, stop_strings=["\nUser:"], stop_ids=[0])]
     ids = family(name).encode("The quick brown fox jumps over the lazy dog.")
@@ -145,9 +152,9 @@ def test_one_sequence_may_come_several_times_in_a_step():
 
 def test_a_checkpoint_needs_nothing_from_the_detokenizer_that_made_it():
     options = {"skip_special_tokens": True, "stop_strings": ["Hello€!"]}
-    first = family("gemma3").open(**options)
+    first = family("gemma4").open(**options)
     assert first.step([9259, *EURO[:2]]) == ""
-    second = Detokenizer(family("gemma3").model).open(**options, checkpoint=first.checkpoint())
+    second = Detokenizer(family("gemma4").model).open(**options, checkpoint=first.checkpoint())
     assert second.step([EURO[2], 1902]) == "Hello€ world"
 
 
