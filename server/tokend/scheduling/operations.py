@@ -25,7 +25,7 @@ class EncodeTexts(_Counted):
         super().__init__(model, "encode", metrics, worker)
 
     def memory(self, size: int, options: EncodeOptions) -> int:
-        return self._model.engine.memory_to_encode(size)
+        return self._model.memory_to_encode(size, options)
 
     def run(
         self, items: list[bytes], options: EncodeOptions, threads: int
@@ -49,7 +49,7 @@ class EncodeChats(_Counted):
         self._cache_size = metrics.chat_cache_size.series(worker)
 
     def memory(self, size: int, options: EncodeOptions) -> int:
-        return self._model.engine.memory_to_encode(size)
+        return self._encoder.memory_to_encode(size, options)
 
     def run(
         self, items: list[Chat], options: EncodeOptions, threads: int

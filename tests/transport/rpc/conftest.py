@@ -6,5 +6,5 @@ from tests.tokenizer_files import folder
 
 @pytest.fixture(scope="session")
 def real_server():
-    with Server(*(f"{name}={folder(name)}" for name in ("gemma3", "mistral"))) as server:
+    with Server(*(f"{name}={folder(name)}" for name in ("gemma4", "gemma3", "mistral"))) as server:
         yield server

@@ -18,6 +18,10 @@ IDS = reference("demo").encode(TEXT).ids
 @pytest.mark.parametrize(
     ("name", "text", "ids"),
     [
+        ("gemma4", "Hello world", [9259, 1902]),
+        ("gemma4", "", []),
+        ("gemma4", " a\n\n\nb", [496, 109, 236763]),
+        ("gemma4", "a  b   c", [236746, 138, 236763, 139, 236755]),
         ("gemma3", "Hello world", [2, 9259, 1902]),
         ("gemma3", "", [2]),
         ("gemma3", "a\n\n\nb", [2, 236746, 109, 236763]),
@@ -35,7 +39,7 @@ def test_known_ids(real_server, name, text, ids):
 
 def test_the_first_model_is_the_default_and_spaces_are_not_cleaned_up(real_server):
     ids = call(real_server, "Encode", pb.EncodeRequest(text="x != y .")).ids
-    assert ids == reference("gemma3").encode("x != y .").ids
+    assert ids == reference("gemma4").encode("x != y .").ids
     assert call(real_server, "Decode", pb.DecodeRequest(ids=ids)).text == "x != y ."
 
 

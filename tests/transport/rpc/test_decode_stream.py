@@ -21,14 +21,15 @@ def bare(text, library=LIBRARY):
     ("name", "prompt", "steps", "texts"),
     [
         ("mistral", [1, 22557], [[1526]], [" world", ""]),
-        ("gemma3", [], [[464], [368], [410]], ["", "", "€", ""]),
-        ("gemma3", [], [[432, 398, 432, 237167]], ["\u00a0\ufffd»", ""]),
-        ("gemma3", [], [[366] * 10_000], ["\ufffd" * 10_000, ""]),
+        ("gemma4", [], [[464], [368], [410]], ["", "", "€", ""]),
+        ("gemma4", [], [[432, 398, 432, 237167]], ["\u00a0\ufffd»", ""]),
+        ("gemma4", [], [[366] * 10_000], ["\ufffd" * 10_000, ""]),
+        ("gemma4", [9259, 464, 368], [[410], [464]], ["€", "", "\ufffd"]),
         ("gemma3", [2, 9259, 464, 368], [[410], [464]], ["€", "", "\ufffd"]),
         ("mistral", [1, 22557, *[2] * 500], [[1526]], [" world", ""]),
         ("mistral", [1, *[22557] * 5000, *[2] * 500], [[1526]], [" world", ""]),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_known_streams(real_server, name, prompt, steps, texts):
     with real_server.client(model=name) as client:
