@@ -1,4 +1,4 @@
-"""What happens around a locust test: its flags, its set-up, and its verdict."""
+"""What happens around a locust test: its flags, its set-up, and its exit code."""
 
 import logging
 import math
@@ -14,7 +14,7 @@ from locust.exception import StopTest
 from locust.runners import MasterRunner, WorkerRunner
 
 from loadtest.swarm.user import Frontend, WrongReply
-from loadtest.swarm.workload import SCENARIOS, Recipe, Workload, prepare
+from loadtest.swarm.workload import SCENARIOS, Settings, Workload, prepare
 from tokend.errors import StartupError
 from tokend_client import Client
 
@@ -28,7 +28,7 @@ def install() -> None:
     events.init_command_line_parser.add_listener(_add_flags)
     events.init.add_listener(_prepare_early)
     events.test_start.add_listener(_start)
-    events.quitting.add_listener(_judge)
+    events.quitting.add_listener(_set_exit_code)
 
 
 def _two_digits(milliseconds: float) -> float:
@@ -78,11 +78,11 @@ def _add_flags(parser: Any) -> None:
 
 
 def _workload(environment: Environment) -> Workload:
-    values = {field.name: getattr(environment.parsed_options, field.name) for field in fields(Recipe)}
+    values = {field.name: getattr(environment.parsed_options, field.name) for field in fields(Settings)}
     if isinstance(environment.runner, WorkerRunner):
         values["seed"] += environment.runner.worker_index
-    workload = prepare(Recipe(**values))
-    # Timers count from the event loop's last turn, which would take this time out of the run.
+    workload = prepare(Settings(**values))
+    # Timers count from the event loop's last iteration, which would take this time out of the run.
     gevent.get_hub().loop.update_now()
     return workload
 
@@ -109,15 +109,15 @@ def _start(environment: Environment, **_: object) -> None:
     Frontend.tokend = Client(environment.host or Frontend.host, model=options.model)
 
 
-def _judge(environment: Environment, **_: object) -> None:
+def _set_exit_code(environment: Environment, **_: object) -> None:
     if not isinstance(environment.runner, WorkerRunner):
-        misses = list(_misses(environment))
-        for miss in misses:
-            logger.error("Failed: %s", miss)
-        environment.process_exit_code = 1 if misses else 0
+        failures = list(_failures(environment))
+        for failure in failures:
+            logger.error("Failed: %s", failure)
+        environment.process_exit_code = 1 if failures else 0
 
 
-def _misses(environment: Environment) -> Iterator[str]:
+def _failures(environment: Environment) -> Iterator[str]:
     options: Any = environment.parsed_options
     stats = environment.stats
     if options.headless and not stats.total.num_requests:

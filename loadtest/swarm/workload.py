@@ -23,7 +23,7 @@ SCENARIOS = {
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Settings:
     """Each field is a flag."""
 
     scenario: str
@@ -41,19 +41,21 @@ class Recipe:
 
 
 class Workload:
-    def __init__(self, recipe: Recipe) -> None:
-        cases = Cases(recipe.source, read_corpus(Path(recipe.corpus)) if recipe.corpus else None, recipe.seed)
-        self.weights = SCENARIOS[recipe.scenario]
+    def __init__(self, settings: Settings) -> None:
+        cases = Cases(
+            settings.source, read_corpus(Path(settings.corpus)) if settings.corpus else None, settings.seed
+        )
+        self.weights = SCENARIOS[settings.scenario]
         if "short" in self.weights:
-            self.short = itertools.cycle(cases.texts(recipe.prompts, recipe.short_tokens))
+            self.short = itertools.cycle(cases.texts(settings.prompts, settings.short_tokens))
         if "long" in self.weights:
-            self.long = itertools.cycle(cases.texts(recipe.long_prompts, recipe.long_tokens))
+            self.long = itertools.cycle(cases.texts(settings.long_prompts, settings.long_tokens))
         if "stream" in self.weights:
-            self.streams = itertools.cycle(cases.streams(recipe.prompts, recipe.stream_tokens))
+            self.streams = itertools.cycle(cases.streams(settings.prompts, settings.stream_tokens))
         if "agent" in self.weights:
-            count, turns = -(-recipe.prompts // recipe.agent_turns), recipe.agent_turns
+            count, turns = -(-settings.prompts // settings.agent_turns), settings.agent_turns
             self.conversations = _cycle_with_a_warning(
-                cases.conversations(count, recipe.agent_tokens, turns, recipe.agent_turn_tokens)
+                cases.conversations(count, settings.agent_tokens, turns, settings.agent_turn_tokens)
             )
 
 

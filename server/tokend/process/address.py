@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokend.errors import StartupError
 
-# sockaddr_un holds 107 bytes, and a worker's socket adds a suffix.
+# sockaddr_un holds 107 bytes, and a worker's socket adds a suffix of up to 7.
 _MAX_PATH_BYTES = 100
 
 
