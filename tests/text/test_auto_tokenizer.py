@@ -187,3 +187,8 @@ def test_what_is_not_reproduced_is_warned_of(tmp_path, config, words, like_trans
     [warning] = loaded.warnings
     assert words in warning
     assert encode(loaded, " Hello  there") == encode(model("demo"), " Hello  there")
+
+
+def test_the_documented_difference_in_nfc():
+    """tokenizers 0.23 does not know U+0898, so it keeps the order of the marks: 156, 95, 246, 136, 96."""
+    assert encode(model("qwen3"), "x\u0898\u0323") == [87, 136, 96, 156, 95, 246]
