@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from loadtest.faults import callers, crashes, limits, overload, scaling, soak
+from loadtest.faults import callers, crashes, deadlines, limits, overload, scaling, soak
 from loadtest.faults.trial import Trial
 
 SCENARIOS: dict[str, Callable[[Trial], None]] = {
@@ -18,6 +18,7 @@ SCENARIOS: dict[str, Callable[[Trial], None]] = {
         overload.short_beside_long,
         callers.never_read,
         callers.cancel,
+        deadlines.step_deadlines,
         limits.over_limit,
         scaling.scaling,
         soak.soak,

@@ -100,31 +100,31 @@ class Traffic:
     async def _encode(self, client: Any, rng: random.Random) -> bool:
         if rng.random() < 0.2:
             chat = rng.choice(self._chats)
-            return chat.matches(await _result(client.encode_chat(chat.messages)))
+            return chat.matches(await result_of(client.encode_chat(chat.messages)))
         case = rng.choice(self._texts)
-        return case.matches(await _result(client.encode(case.text)))
+        return case.matches(await result_of(client.encode(case.text)))
 
     async def _any_unary(self, client: Any, rng: random.Random) -> bool:
         if (draw := rng.random()) < 0.2:
             ids, text = rng.choice(self._decodes)
-            return bool(await _result(client.decode(ids)) == text)
+            return bool(await result_of(client.decode(ids)) == text)
         if draw < 0.4:
             batch = rng.sample(self._texts, 8)
-            replies = await _result(client.encode_batch([case.text for case in batch]))
+            replies = await result_of(client.encode_batch([case.text for case in batch]))
             return all(case.matches(reply) for case, reply in zip(batch, replies, strict=True))
         return await self._encode(client, rng)
 
     async def _decode_streams(self, client: Any, rng: random.Random) -> bool:
         cases = rng.sample(self._streams, _STREAMS_IN_A_STEP)
-        streams = [await _result(client.decode_stream(case.prompt, stop=STOP)) for case in cases]
+        streams = [await result_of(client.decode_stream(case.prompt, stop=STOP)) for case in cases]
         texts = [""] * len(cases)
         for step in range(max(len(case.generated) for case in cases)):
             live = [index for index, case in enumerate(cases) if step < len(case.generated)]
             ids = [cases[index].generated[step] for index in live]
-            pieces = await _result(client.step_streams([streams[index] for index in live], ids))
+            pieces = await result_of(client.step_streams([streams[index] for index in live], ids))
             for index, piece in zip(live, pieces, strict=True):
                 texts[index] += piece
-        ends = [await _result(stream.finish()) for stream in streams]
+        ends = [await result_of(stream.finish()) for stream in streams]
         return all(text + end == case.text for text, end, case in zip(texts, ends, cases, strict=True))
 
 
@@ -137,5 +137,5 @@ _CALLERS: dict[str, tuple[_Call, int]] = {
 }
 
 
-async def _result(returned: Any) -> Any:
+async def result_of(returned: Any) -> Any:
     return await returned if inspect.isawaitable(returned) else returned
