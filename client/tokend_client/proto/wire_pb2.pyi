@@ -418,3 +418,21 @@ class ModelInfo(_message.Message):
     warnings: _containers.RepeatedScalarFieldContainer[str]
     uses_tools: bool
     def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., special_ids: _Optional[_Mapping[str, int]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., fingerprint: _Optional[str] = ..., has_chat_template: bool = ..., max_length: _Optional[int] = ..., all_special_ids: _Optional[_Iterable[int]] = ..., full_fingerprint: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., uses_tools: bool = ...) -> None: ...
+
+class GetVocabularyRequest(_message.Message):
+    __slots__ = ("first_id", "model", "fingerprint")
+    FIRST_ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    first_id: int
+    model: str
+    fingerprint: str
+    def __init__(self, first_id: _Optional[int] = ..., model: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+
+class GetVocabularyResponse(_message.Message):
+    __slots__ = ("tokens", "attributes_json")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_JSON_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[str]
+    attributes_json: bytes
+    def __init__(self, tokens: _Optional[_Iterable[str]] = ..., attributes_json: _Optional[bytes] = ...) -> None: ...

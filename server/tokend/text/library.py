@@ -30,6 +30,7 @@ class LibraryEngine:
         )
         self._known = _known_ids(self._compiled)
         self.vocab_size = len(self._known) - 1
+        self.base_vocab_size = self._compiled.get_vocab_size(with_added_tokens=False)
         spellings = filter(None, map(self._compiled.id_to_token, range(self.vocab_size)))
         # In bytes of text. A byte-level vocabulary spells each byte as one character.
         sizes = map(len, spellings if is_byte_level(spec.pipeline) else map(str.encode, spellings))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokend.errors import StartupError
-from tokend.text.auto_tokenizer import Rebuild, Unsupported, choose_class
+from tokend.text.auto_tokenizer import Rebuild, Unsupported, choose_class, read_attributes
 from tokend.text.chat.files import checked_override, declared_controls, read_templates
 from tokend.text.context_length import context_length
 from tokend.text.discrepancies import find_discrepancies, not_reproduced, transformers_differences
@@ -73,6 +73,7 @@ def _build(
     engine, engine_reason = choose_engine(served, library, choice)
     prefix, suffix = _ids_around_text(library)
     fingerprint, tokenizer_fingerprint = fingerprints(spec.files, settings)
+    attributes = read_attributes(spec, None if served is spec else tokenizer_class)
     model = Model(
         name=source.name,
         fingerprint=fingerprint,
@@ -91,6 +92,7 @@ def _build(
         chat_templates=read_templates(spec) if override is None else {"default": override},
         declared_controls=declared_controls(spec),
         render_settings=render_settings,
+        attributes=attributes | {"vocab_size": library.base_vocab_size},
     )
     if rebuild and not like_transformers:
         warnings += transformers_differences(model, rebuild)

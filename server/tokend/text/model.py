@@ -58,6 +58,8 @@ class Model:
     # Why the ids may differ from an engine's.
     warnings: tuple[str, ...] = ()
     render_settings: RenderSettings = field(default_factory=RenderSettings)
+    # Those of its `transformers` object, such as padding_side. They decide no id here.
+    attributes: Json = field(default_factory=dict)
 
     def encode(
         self, texts: Sequence[bytes], options: EncodeOptions, threads: int = 1

@@ -5,7 +5,8 @@ tokenizer.json and build their own pipeline (classes.py). Then it adds the token
 class name (tokens.py). rebuild.py compares the outcome with tokenizer.json, or puts it in its place.
 """
 
+from tokend.text.auto_tokenizer.attributes import read_attributes
 from tokend.text.auto_tokenizer.choice import choose_class
 from tokend.text.auto_tokenizer.rebuild import Rebuild, Unsupported
 
-__all__ = ["Rebuild", "Unsupported", "choose_class"]
+__all__ = ["Rebuild", "Unsupported", "choose_class", "read_attributes"]

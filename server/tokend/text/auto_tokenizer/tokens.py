@@ -18,6 +18,8 @@ _EXTRA, _ADDITIONAL = "extra_special_tokens", "additional_special_tokens"
 class Tokens:
     # Special tokens by role, such as {"bos_token": "<s>"}.
     by_role: dict[str, str]
+    # The special tokens that have no role.
+    extra: list[str]
     # The flags of each added token, in the order in which those outside the vocabulary get ids.
     added: dict[str, Json]
 
@@ -53,7 +55,7 @@ def read_tokens(spec: Spec, class_name: str, defaults: Json) -> Tokens:
                 named[role] = as_listed.get(text_of(token), token)
         added |= {text_of(token): flags_of(token, special=True) for token in (*named.values(), *extra)}
     added.pop("", None)
-    return Tokens(by_role, added)
+    return Tokens(by_role, list(map(text_of, extra)), added)
 
 
 def text_of(token: Token) -> str:

@@ -25,6 +25,7 @@ _UNARY: dict[str, UnaryHandler] = {
     "Decode": unary.decode,
     "DecodeBatch": unary.decode_batch,
     "GetInfo": unary.get_info,
+    "GetVocabulary": unary.get_vocabulary,
 }
 _STREAMS: dict[str, StreamHandler] = {"EncodeStream": EncodeStream, "DecodeStream": DecodeStream}
 # The values of the metrics' method label.

@@ -1,5 +1,6 @@
 """The unary methods. Each takes a request's bytes and gives its reply's, or raises."""
 
+import json
 from importlib.metadata import version
 
 from tokend.errors import RequestError, checked
@@ -9,6 +10,8 @@ from tokend.transport.rpc import messages
 from tokend_client.proto import wire_pb2 as wire
 
 _VERSION = version("tokend")
+# A page is built on the event loop, so it is kept to a few milliseconds.
+_PAGE_TOKENS = 4096
 
 
 async def encode(service: Service, call: Call, data: bytes) -> bytes:
@@ -90,3 +93,21 @@ async def get_info(service: Service, call: Call, data: bytes) -> bytes:
         worker=service.worker,
         server_id=service.worker_table.server_id,
     ).SerializeToString()
+
+
+async def get_vocabulary(service: Service, call: Call, data: bytes) -> bytes:
+    request = messages.parse(wire.GetVocabularyRequest, data)
+    model = service.select(call, request.model, request.fingerprint).model
+    ids = range(request.first_id, model.engine.vocab_size)[:_PAGE_TOKENS]
+    added = model.vocabulary.added  # The engine would spell these as normalized.
+    tokens = [added[each].content if each in added else model.engine.token(each) or "" for each in ids]
+    reply = wire.GetVocabularyResponse(tokens=tokens)
+    if request.first_id == 0:
+        derived = {
+            "added_tokens": {token.content: token.id for token in model.added_tokens},
+            "prefix_ids": model.prefix_ids,
+            "suffix_ids": model.suffix_ids,
+            "chat_templates": model.chat_templates,
+        }
+        reply.attributes_json = json.dumps(model.attributes | derived).encode()
+    return reply.SerializeToString()
