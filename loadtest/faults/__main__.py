@@ -8,7 +8,7 @@ import click
 
 from loadtest.faults import report
 from loadtest.faults.scenarios import SCENARIOS
-from loadtest.faults.trial import SLOW_SOURCE, Trial
+from loadtest.faults.trial import BYTE_LEVEL_SOURCE, SLOW_SOURCE, UNIGRAM_SOURCE, Trial
 from tokend.errors import StartupError
 
 _PAGE = Path(__file__).parents[2] / "docs" / "reliability.md"
@@ -25,6 +25,8 @@ _POSITIVE = click.FloatRange(0, min_open=True)
 )
 @click.option("--source", default="demo", help="The tokenizer to serve. It needs a chat template.")
 @click.option("--slow-source", default=SLOW_SOURCE, help="For the scenarios that keep the engine busy.")
+@click.option("--byte-level-source", default=BYTE_LEVEL_SOURCE, help="For `fair-share` and `memory-limit`.")
+@click.option("--unigram-source", default=UNIGRAM_SOURCE, help="For `memory-limit`.")
 @click.option("--short", is_flag=True, help="The form that CI runs, which does not judge time or memory.")
 @click.option("--scale", default=1.0, type=_POSITIVE, help="Multiplies durations and counts.")
 @click.option("--soak-minutes", default=20.0, type=_POSITIVE, help="The duration of `soak`.")
@@ -39,6 +41,8 @@ def main(
     skip: tuple[str, ...],
     source: str,
     slow_source: str,
+    byte_level_source: str,
+    unigram_source: str,
     short: bool,
     scale: float,
     soak_minutes: float,
@@ -48,7 +52,8 @@ def main(
     page = page or (None if short or scale != 1 else _PAGE)
     failed = []
     for name in [name for name in names or SCENARIOS if name not in skip]:
-        trial, started = Trial(not short, source, slow_source, scale, soak_minutes), time.monotonic()
+        trial = Trial(not short, source, slow_source, scale, soak_minutes, byte_level_source, unigram_source)
+        started = time.monotonic()
         click.echo(f"Running {name}...", err=True)
         try:
             SCENARIOS[name](trial)

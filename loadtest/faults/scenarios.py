@@ -2,7 +2,18 @@
 
 from collections.abc import Callable
 
-from loadtest.faults import callers, crashes, deadlines, limits, overload, scaling, soak
+from loadtest.faults import (
+    callers,
+    crashes,
+    deadlines,
+    fairness,
+    limits,
+    memory,
+    overload,
+    resets,
+    scaling,
+    soak,
+)
 from loadtest.faults.trial import Trial
 
 SCENARIOS: dict[str, Callable[[Trial], None]] = {
@@ -16,8 +27,13 @@ SCENARIOS: dict[str, Callable[[Trial], None]] = {
         overload.overload,
         overload.flood,
         overload.short_beside_long,
+        fairness.fair_share,
+        fairness.stop_strings,
+        fairness.repeated_boundary,
+        memory.memory_limit,
         callers.never_read,
         callers.cancel,
+        resets.million_cancels,
         deadlines.step_deadlines,
         limits.over_limit,
         scaling.scaling,

@@ -9,6 +9,8 @@ from loadtest.cases import Cases
 
 MIB = 1 << 20
 SLOW_SOURCE = "google-t5/t5-small"
+BYTE_LEVEL_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+UNIGRAM_SOURCE = "FacebookAI/xlm-roberta-base"
 
 cases_for = functools.cache(Cases)
 
@@ -30,6 +32,8 @@ class Trial:
     # Multiplies the durations and counts of the long form.
     scale: float = 1.0
     soak_minutes: float = 20.0
+    byte_level_source: str = BYTE_LEVEL_SOURCE
+    unigram_source: str = UNIGRAM_SOURCE
     figures: list[Figure] = field(default_factory=list)
     models: set[str] = field(default_factory=set)
 

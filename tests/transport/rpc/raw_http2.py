@@ -1,4 +1,4 @@
-"""gRPC frame by frame, on hyper-h2: another HTTP/2 than the server's, and one that can be made to misbehave."""
+"""gRPC frame by frame, on hyper-h2, which shares no code with the server and can be made to misbehave."""
 
 import struct
 from dataclasses import dataclass, field

@@ -157,7 +157,10 @@ def test_damaged_frames_cost_only_their_connection(server, peer, seed):
     ids=range(13),
 )
 def test_a_refusal_is_only_trailers_and_is_counted(server, peer, name, data, headers, status, words):
-    labels = {"method": name, "status": next(code.name for code in grpc.StatusCode if code.value[0] == status)}
+    labels = {
+        "method": name,
+        "status": next(code.name for code in grpc.StatusCode if code.value[0] == status),
+    }
     counted = server.metric("tokend_requests_total", **labels)
     reply = peer.call(name, data, **headers)
     assert (reply.status, reply.header_blocks, reply.headers[":status"]) == (status, 1, "200")
@@ -168,7 +171,9 @@ def test_a_refusal_is_only_trailers_and_is_counted(server, peer, name, data, hea
 
 def test_what_is_no_call_at_all_is_counted_too(server, peer):
     def counts():
-        return [server.metric("tokend_refusals_total", reason=each) for each in ("unknown_method", "protocol")]
+        return [
+            server.metric("tokend_refusals_total", reason=each) for each in ("unknown_method", "protocol")
+        ]
 
     unknown, protocol = counts()
     assert peer.call("Tokenize", framed(HELLO)).status == UNIMPLEMENTED

@@ -70,7 +70,8 @@ def test_the_released_client(tmp_path):
     archive = subprocess.run([program("git"), "archive", RELEASE, "client"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("the release is not in this copy's history")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(tmp_path, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(tmp_path, filter="data")
     folder, ids = str(tmp_path / "client"), list(map(str, reference("demo").encode(TEXT).ids))
     with Server("--listen", "127.0.0.1:0", "--listen", f"unix:{tmp_path}/s", workers=2) as server:
         for address in server.addresses:
@@ -80,7 +81,7 @@ def test_the_released_client(tmp_path):
 
 def test_h2load(demo_server, tmp_path):
     (tmp_path / "request").write_bytes(framed(pb.EncodeRequest(text=TEXT)))
-    command = [program("h2load"), *"-n 2000 -c 4 -m 16 -d".split(), tmp_path / "request"]
+    command = [program("h2load"), *["-n", "2000", "-c", "4", "-m", "16", "-d"], tmp_path / "request"]
     command += ["-H", "content-type: application/grpc", "-H", "te: trailers"]
     before = demo_server.metric("tokend_tokens_total", direction="encode")
     output = subprocess.check_output([*command, f"http://{demo_server.address}/tokend.v1.Tokenizer/Encode"])
