@@ -62,7 +62,7 @@ def test_an_older_client_reads_a_pin_that_older_replicas_accept(server):
 
 def test_a_warning_is_logged_and_in_the_info(server):
     words = "--tokenizer-mode kimi_k3"
-    assert [line["model"] for line in server.logged(words)] == ["base"]
+    assert [line["model"] for line in server.logged("vLLM renders this model")] == ["base"]
     printed = tokend("info", "-a", server.address, "--model", "sql-lora").stdout
     assert all(part in printed for part in (words, "sql-lora, org/lora", "2048"))
 
