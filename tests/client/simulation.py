@@ -22,7 +22,8 @@ def rpc_error(code, details):
 class Stream:
     """A `grpc.aio` call. Messages wait on both sides until the simulation moves them."""
 
-    def __init__(self, server):
+    def __init__(self, server, rng):
+        self._rng = rng
         self.server, self.requests, self.replies = server, deque(), deque()
         self.is_open, self.is_silent = True, False
         self._arrived = asyncio.Queue()
@@ -35,11 +36,15 @@ class Stream:
         pass
 
     async def read(self):
-        if isinstance(arrived := await self._arrived.get(), BaseException):
+        arrived = await self._arrived.get()
+        for _ in range(self._rng.randrange(4)):  # gRPC takes a few turns of the loop to hand it over.
+            await asyncio.sleep(0)
+        if isinstance(arrived, BaseException):
             raise arrived
         return arrived
 
     def cancel(self):
+        self.deliver()  # Too late to stop what is on its way.
         self.end(asyncio.CancelledError())
 
     def end(self, error):
@@ -104,7 +109,7 @@ class Simulation:
 
     def stream_stream(self, _method):
         def start(metadata):
-            self.streams.append(Stream(self._new_server()))
+            self.streams.append(Stream(self._new_server(), self.rng))
             return self.streams[-1]
 
         return start
