@@ -36,10 +36,11 @@ class AsyncioBackend:
         self._streams: weakref.WeakKeyDictionary[AsyncioStream[Any], Connection] = weakref.WeakKeyDictionary()
 
     def enter(self) -> None:
-        if (loop := asyncio.get_running_loop()) is not self._loop:
-            if self._loop is not None:
-                raise TokendError("this AsyncClient belongs to another event loop; make one for each loop")
-            self._loop, self.deadlines = loop, Deadlines(loop)
+        if self._loop is None:
+            self._loop = asyncio.get_running_loop()
+            self.deadlines = Deadlines(self._loop)
+        elif not self._loop.is_running():  # Asking which loop runs would cost a system call.
+            raise TokendError("this AsyncClient belongs to another event loop; make one for each loop")
 
     def can_stream(self) -> bool:
         return True

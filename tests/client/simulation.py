@@ -182,8 +182,8 @@ class Simulation:
                 stream.end(rpc_error(grpc.StatusCode.UNAVAILABLE, "Socket closed"))
 
     async def _tick(self, seconds):
-        self.now += seconds
+        now = self.now = self.now + seconds
         if self.rng.random() < 0.2:
             for _ in range(12):
                 await asyncio.sleep(0)
-            assert min(self._deadlines.values(), default=math.inf) > self.now - 0.005, "a call is overdue"
+            assert min(self._deadlines.values(), default=math.inf) > now - 0.005, "a call is overdue"

@@ -1,6 +1,7 @@
 """Coalescing, deadlines, retries and the spread over workers."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 
 from tests.serving import Server, wait_until
 from tests.tokenizer_files import reference
-from tokend_client import AsyncClient, Client, DeadlineExceeded, ModelNotFound, Unavailable
+from tokend_client import AsyncClient, Client, DeadlineExceeded, InvalidArgument, ModelNotFound, Unavailable
 
 LIBRARY = reference("demo")
 TEXTS = [f"request {number} by the river" for number in range(600)]
@@ -96,6 +97,55 @@ async def test_a_step_that_times_out_as_its_reply_arrives_happens_once(demo_serv
         except DeadlineExceeded:
             text = await stream.step(ids)
         assert text + await stream.finish() == "Hello world"
+
+
+async def test_a_cancelled_step_gives_its_text_with_the_next_call(demo_server):
+    ids = LIBRARY.encode("Hello € world").ids
+    async with AsyncClient(demo_server.address) as client:
+        stream = await client.decode_stream()
+        for token in ids[:-1]:
+            step = asyncio.create_task(stream.step(token))
+            await asyncio.sleep(0)
+            step.cancel()
+            await asyncio.wait([step])
+        step = asyncio.create_task(stream.step(ids[-1]))
+        await asyncio.sleep(0)
+        step.cancel()  # It has had no turn to leave when the next call comes.
+        assert await stream.finish() == "Hello € world"
+
+
+async def test_a_second_call_on_a_stream_is_refused_but_one_step_may_name_it_twice(demo_server):
+    hello, world = (LIBRARY.encode(text, add_special_tokens=False).ids for text in ("Hello", " world"))
+    async with AsyncClient(demo_server.address) as client:
+        stream = await client.decode_stream()
+        first, second = await asyncio.gather(stream.step(hello), stream.step(world), return_exceptions=True)
+        assert first == "Hello" and isinstance(second, InvalidArgument)
+        assert await client.step_streams([stream, stream], [world, world]) == [" world"] * 2
+
+
+def test_a_sequence_leaves_a_frozen_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokend_client.decode_protocol._STALL_SECONDS", 0)
+    ids = LIBRARY.encode("Hello € world").ids
+    with Server("--listen", f"unix:{tmp_path}/s", workers=2) as server, server.client() as client:
+
+        def requests(worker):
+            return server.metric("tokend_worker_requests_total", worker=str(worker))
+
+        wait_until(lambda: client.count("") and min(requests(0), requests(1)) > 10)
+        stream = client.decode_stream()
+        text = stream.step(ids[:3])
+        for pid in server.worker_pids():  # Each in turn, since either may have the stream.
+            os.kill(pid, signal.SIGSTOP)
+            try:
+                text += wait_until(lambda: step_or_none(stream, []), 8)[0]
+            finally:
+                os.kill(pid, signal.SIGCONT)
+        assert text + stream.step(ids[3:]) + stream.finish() == "Hello € world"
+
+
+def step_or_none(stream, ids):
+    with contextlib.suppress(DeadlineExceeded):
+        return [stream.step(ids, timeout=0.2)]
 
 
 async def test_calls_and_sequences_outlive_their_worker():
