@@ -19,7 +19,7 @@ from tokend_client.errors import (
     Unauthenticated,
     Unavailable,
 )
-from tokend_client.results import Encoding, ModelInfo, ServerInfo
+from tokend_client.results import Encoding, ImageSpan, ModelInfo, ServerInfo
 
 __all__ = [
     "AsyncClient",
@@ -29,6 +29,7 @@ __all__ = [
     "DecodeStream",
     "Encoding",
     "FingerprintMismatch",
+    "ImageSpan",
     "InvalidArgument",
     "ModelInfo",
     "ModelNotFound",

@@ -38,6 +38,8 @@ class ChatOptions(RenderOptions, total=False):
     continue_final_message: bool
     # Further template variables, such as {"enable_thinking": False}.
     template_args: Json | None
+    # The image processor's arguments, such as {"max_soft_tokens": 560}.
+    mm_processor_kwargs: Json | None
 
 
 _APIS = {
@@ -121,6 +123,7 @@ class Requests:
             tools_json=_json(tools, "tools"),
             continue_final_message=options.pop("continue_final_message", False),
             template_args_json=_json(options.pop("template_args", None), "template_args"),
+            mm_processor_kwargs_json=_json(options.pop("mm_processor_kwargs", None), "mm_processor_kwargs"),
             escape_content=options.pop("escape_content", None),
             return_text=options.pop("return_text", False),
             options=_options(options.pop("add_special_tokens", False), options),

@@ -2,13 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tokend_client import errors
 from tokend_client.framing import split_first_field
 from tokend_client.proto import wire_pb2 as wire
 
 T = TypeVar("T")
+
+
+class ImageSpan(NamedTuple):
+    """`ids[offset : offset + length]` stand for the image that vLLM's caches know by `hash`."""
+
+    offset: int
+    length: int
+    hash: str
 
 
 class Encoding:
@@ -54,6 +62,11 @@ class Encoding:
         edges = memoryview(self._reply.offsets).cast("I")
         return list(zip(edges[::2], edges[1::2], strict=True))
 
+    @property
+    def images(self) -> list[ImageSpan]:
+        """A chat's images, in order."""
+        return [ImageSpan(image.offset, image.length, image.hash) for image in self._reply.images]
+
     def __reduce__(self) -> tuple[object, ...]:
         reply = wire.EncodeResponse()
         reply.CopyFrom(self._reply)
@@ -82,6 +95,7 @@ class ModelInfo:
     warnings: list[str] = field(default_factory=list)
     # Whether a chat's tools reach the prompt.
     uses_tools: bool = False
+    serves_images: bool = False
 
 
 @dataclass(frozen=True)
@@ -163,6 +177,7 @@ def read_info(data: bytes) -> ServerInfo:
             list(model.aliases),
             list(model.warnings),
             model.uses_tools,
+            model.serves_images,
         )
         for model in reply.models
     ]

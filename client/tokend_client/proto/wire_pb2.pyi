@@ -78,18 +78,30 @@ class EncodeRequest(_message.Message):
     def __init__(self, text: _Optional[bytes] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodeOptions, _Mapping]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class EncodeResponse(_message.Message):
-    __slots__ = ("ids", "count", "truncated", "tokens", "offsets")
+    __slots__ = ("ids", "count", "truncated", "tokens", "offsets", "images")
     IDS_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     ids: bytes
     count: int
     truncated: bool
     tokens: _containers.RepeatedScalarFieldContainer[str]
     offsets: bytes
-    def __init__(self, ids: _Optional[bytes] = ..., count: _Optional[int] = ..., truncated: bool = ..., tokens: _Optional[_Iterable[str]] = ..., offsets: _Optional[bytes] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[ImageSpan]
+    def __init__(self, ids: _Optional[bytes] = ..., count: _Optional[int] = ..., truncated: bool = ..., tokens: _Optional[_Iterable[str]] = ..., offsets: _Optional[bytes] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ...) -> None: ...
+
+class ImageSpan(_message.Message):
+    __slots__ = ("offset", "length", "hash")
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    HASH_FIELD_NUMBER: _ClassVar[int]
+    offset: int
+    length: int
+    hash: str
+    def __init__(self, offset: _Optional[int] = ..., length: _Optional[int] = ..., hash: _Optional[str] = ...) -> None: ...
 
 class EncodeBatchRequest(_message.Message):
     __slots__ = ("texts", "model", "options", "fingerprint")
@@ -128,7 +140,7 @@ class ChatMessage(_message.Message):
     def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., json: _Optional[bytes] = ...) -> None: ...
 
 class EncodeChatRequest(_message.Message):
-    __slots__ = ("messages", "model", "options", "fingerprint", "tools_json", "add_generation_prompt", "continue_final_message", "template_args_json", "escape_content", "return_text")
+    __slots__ = ("messages", "model", "options", "fingerprint", "tools_json", "add_generation_prompt", "continue_final_message", "template_args_json", "escape_content", "return_text", "mm_processor_kwargs_json")
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -139,6 +151,7 @@ class EncodeChatRequest(_message.Message):
     TEMPLATE_ARGS_JSON_FIELD_NUMBER: _ClassVar[int]
     ESCAPE_CONTENT_FIELD_NUMBER: _ClassVar[int]
     RETURN_TEXT_FIELD_NUMBER: _ClassVar[int]
+    MM_PROCESSOR_KWARGS_JSON_FIELD_NUMBER: _ClassVar[int]
     messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
     model: str
     options: EncodeOptions
@@ -149,7 +162,8 @@ class EncodeChatRequest(_message.Message):
     template_args_json: bytes
     escape_content: bool
     return_text: bool
-    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodeOptions, _Mapping]] = ..., fingerprint: _Optional[str] = ..., tools_json: _Optional[bytes] = ..., add_generation_prompt: bool = ..., continue_final_message: bool = ..., template_args_json: _Optional[bytes] = ..., escape_content: bool = ..., return_text: bool = ...) -> None: ...
+    mm_processor_kwargs_json: bytes
+    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodeOptions, _Mapping]] = ..., fingerprint: _Optional[str] = ..., tools_json: _Optional[bytes] = ..., add_generation_prompt: bool = ..., continue_final_message: bool = ..., template_args_json: _Optional[bytes] = ..., escape_content: bool = ..., return_text: bool = ..., mm_processor_kwargs_json: _Optional[bytes] = ...) -> None: ...
 
 class EncodeChatResponse(_message.Message):
     __slots__ = ("encoding", "text")
@@ -383,7 +397,7 @@ class GetInfoResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[ModelInfo, _Mapping]]] = ..., limits: _Optional[_Mapping[str, int]] = ..., version: _Optional[str] = ..., workers: _Optional[int] = ..., worker: _Optional[int] = ..., server_id: _Optional[str] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "vocab_size", "special_ids", "engine", "engine_reason", "fingerprint", "has_chat_template", "max_length", "all_special_ids", "full_fingerprint", "aliases", "warnings", "uses_tools")
+    __slots__ = ("name", "vocab_size", "special_ids", "engine", "engine_reason", "fingerprint", "has_chat_template", "max_length", "all_special_ids", "full_fingerprint", "aliases", "warnings", "uses_tools", "serves_images")
     class SpecialIdsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -404,6 +418,7 @@ class ModelInfo(_message.Message):
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     USES_TOOLS_FIELD_NUMBER: _ClassVar[int]
+    SERVES_IMAGES_FIELD_NUMBER: _ClassVar[int]
     name: str
     vocab_size: int
     special_ids: _containers.ScalarMap[str, int]
@@ -417,7 +432,8 @@ class ModelInfo(_message.Message):
     aliases: _containers.RepeatedScalarFieldContainer[str]
     warnings: _containers.RepeatedScalarFieldContainer[str]
     uses_tools: bool
-    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., special_ids: _Optional[_Mapping[str, int]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., fingerprint: _Optional[str] = ..., has_chat_template: bool = ..., max_length: _Optional[int] = ..., all_special_ids: _Optional[_Iterable[int]] = ..., full_fingerprint: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., uses_tools: bool = ...) -> None: ...
+    serves_images: bool
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., special_ids: _Optional[_Mapping[str, int]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., fingerprint: _Optional[str] = ..., has_chat_template: bool = ..., max_length: _Optional[int] = ..., all_special_ids: _Optional[_Iterable[int]] = ..., full_fingerprint: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., uses_tools: bool = ..., serves_images: bool = ...) -> None: ...
 
 class GetVocabularyRequest(_message.Message):
     __slots__ = ("first_id", "model", "fingerprint")

@@ -45,11 +45,14 @@ def file_mode(text: str) -> int:
     return int(text, 8)
 
 
-def template_arguments(text: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
-        if isinstance(arguments := json.loads(text), dict):
-            return arguments
-    raise ValueError(f'{text!r} is not a JSON object; write one such as {{"enable_thinking": false}}')
+def json_object(example: str) -> Callable[[str], dict[str, Any]]:
+    def parse(text: str) -> dict[str, Any]:
+        with contextlib.suppress(ValueError):
+            if isinstance(arguments := json.loads(text), dict):
+                return arguments
+        raise ValueError(f"{text!r} is not a JSON object; write one such as {example}")
+
+    return parse
 
 
 def read_token(path: Path | None) -> str | None:

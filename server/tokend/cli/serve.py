@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from tokend.cli.aliases import read_aliases
+from tokend.cli.aliases import read_aliases, read_hash_models
 from tokend.cli.grouped_command import GroupedCommand
 from tokend.cli.option_types import Listed, read_token, take
 from tokend.cli.serve_flags import GROUPS, HINTS
@@ -68,6 +68,7 @@ def serve(sources: tuple[str, ...], **flags: Any) -> None:
             flags["default_chat_template_kwargs"] or {},
             flags["chat_template_content_format"],
             flags["system_start_date"],
+            flags["mm_processor_kwargs"] or {},
         )
         models = _load_models(sources or (DEMO,), flags, render_settings)
         flags |= _budgets_for_container(models, worker_table.workers, flags)
@@ -119,6 +120,7 @@ def _load_models(
         raise StartupError(f"{uses} models are called '{name}'; give each its own name, as NAME=SOURCE")
     names = [source.name for source in sources]
     templates, aliases = _read_templates(flags["chat_template"], names), read_aliases(flags["alias"], names)
+    hash_models = read_hash_models(flags["mm_hash_model"], names)
 
     models = [
         load_model(
@@ -138,7 +140,10 @@ def _load_models(
                 "this is the demo tokenizer, whose ids fit no real model; "
                 "serve a real one with: tokend serve HuggingFaceTB/SmolLM2-135M-Instruct"
             )
-    return [replace(model, aliases=aliases[model.name]) for model in models]
+    return [
+        replace(model, aliases=aliases[model.name], mm_hash_model=hash_models.get(model.name, ""))
+        for model in models
+    ]
 
 
 def _read_templates(arguments: Sequence[str], names: Sequence[str]) -> dict[str, str]:

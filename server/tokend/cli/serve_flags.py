@@ -4,7 +4,7 @@ from typing import get_args
 
 from click import Choice, IntRange, Option
 
-from tokend.cli.option_types import FILE, Listed, file_mode, flags_of, template_arguments
+from tokend.cli.option_types import FILE, Listed, file_mode, flags_of, json_object
 from tokend.process.settings import Lifecycle
 from tokend.process.worker import GrpcServerName
 from tokend.scheduling.limits import Limits, Tuning
@@ -40,7 +40,7 @@ GROUPS = {
     "Request bodies": [
         Option(
             ["--default-chat-template-kwargs"],
-            type=template_arguments,
+            type=json_object('{"enable_thinking": false}'),
             metavar="JSON",
             help="Template arguments for requests that do not set them, as in vLLM.",
         ),
@@ -55,6 +55,22 @@ GROUPS = {
             metavar="DATE",
             show_default="today",
             help="The date in gpt-oss's system message, as VLLM_SYSTEM_START_DATE pins it.",
+        ),
+    ],
+    "Images": [
+        Option(
+            ["--mm-processor-kwargs"],
+            type=json_object('{"max_pixels": 1003520}'),
+            metavar="JSON",
+            help="The image processor's arguments for requests that do not set them, as in vLLM.",
+        ),
+        Option(
+            ["--mm-hash-model"],
+            type=Listed(),
+            multiple=True,
+            metavar="[NAME=]MODEL",
+            show_default="the model's name",
+            help="vLLM's model argument, which is part of an image's hash; repeatable.",
         ),
     ],
     "Addresses": [

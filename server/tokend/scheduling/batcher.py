@@ -43,15 +43,22 @@ class Batcher:
         door.budget.shed = self._long.shed
 
     def submit(
-        self, call: Call, operation: Operation[Result], options: Hashable, items: Sequence[Any], size: int
+        self,
+        call: Call,
+        operation: Operation[Result],
+        options: Hashable,
+        items: Sequence[Any],
+        size: int,
+        memory: int | None = None,
     ) -> Job[Result]:
+        """`memory` is for a request whose size does not tell what it needs."""
         size += ITEM_BYTES * len(items)
         job = Job((operation, options), items, size, call.caller.key, call.deadline)
         if size <= self._short_bytes:
             # Bounded by their queue alone, so that large requests cannot shut them out.
             self._short.admit(job)
         else:
-            job.memory = operation.memory(size, options)
+            job.memory = operation.memory(size, options) if memory is None else memory
             self._memory.check(job.memory)
             call.make_room(size)
             self._long.admit(job)

@@ -5,6 +5,7 @@ from typing import Any
 
 from tokend.errors import OverLimit
 from tokend.text.chat import DEFAULT_MAX_RENDER_BYTES
+from tokend.text.images.limits import DEFAULT_IMAGE_LIMITS
 from tokend.text.json_input import DEFAULT_JSON_LIMITS
 
 KIB = 1 << 10
@@ -26,6 +27,10 @@ class Limits:
         DEFAULT_JSON_LIMITS.values, "Values in the JSON of a chat; each can take 60 bytes to hold."
     )
     max_render_bytes: int = flag(DEFAULT_MAX_RENDER_BYTES, "Size of one rendered chat.")
+    max_images: int = flag(DEFAULT_IMAGE_LIMITS.images, "Images in one chat.", 0)
+    max_image_bytes: int = flag(DEFAULT_IMAGE_LIMITS.bytes, "Size of one image's file.")
+    max_image_pixels: int = flag(DEFAULT_IMAGE_LIMITS.pixels, "One image's width times its height.")
+    max_image_tokens: int = flag(DEFAULT_IMAGE_LIMITS.tokens, "Ids that the images of one chat become.")
     max_stop_strings: int = flag(64, "Stop strings of one sequence; its stop ids have the same limit.")
     max_stop_bytes: int = flag(1024, "Size of one stop string.")
     max_streams: int = flag(1024, "Open gRPC streams of a worker.")

@@ -7,6 +7,7 @@ from tokend.errors import RequestError
 from tokend.scheduling.metrics import Metrics
 from tokend.text.chat import ChatEncoder, HistoryCache
 from tokend.text.engine import ID_BYTES
+from tokend.text.images.estimate import COST_PER_INLINE_BYTE, Estimate
 from tokend.text.model import Model
 from tokend.text.requests.encoder import Request, RequestEncoder
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
@@ -43,18 +44,26 @@ class EncodeChats(_Counted):
     ) -> None:
         super().__init__(model, "encode", metrics, worker)
         self.cost_per_byte = math.inf  # A template is a program.
-        self._encoder, self._cache = encoder, cache
+        self.encoder, self._cache = encoder, cache
         self._hits = metrics.chat_cache.series(worker, model.name, "hit")
         self._misses = metrics.chat_cache.series(worker, model.name, "miss")
         self._cache_size = metrics.chat_cache_size.series(worker)
 
     def memory(self, size: int, options: EncodeOptions) -> int:
-        return self._encoder.memory_to_encode(size, options)
+        return self.encoder.memory_to_encode(size, options)
+
+    def memory_with_images(self, size: int, images: Estimate, options: EncodeOptions) -> int:
+        """An image's file is never encoded, and its ids cost no more than those of a text."""
+        return (
+            self.memory(max(size - images.inline_bytes, 0), options)
+            + COST_PER_INLINE_BYTE * images.inline_bytes
+            + self._model.memory_to_encode(images.tokens, options)
+        )
 
     def run(
         self, items: list[Chat], options: EncodeOptions, threads: int
     ) -> Sequence[Encoded | RequestError]:
-        return self._encoder.encode(items, options, threads)
+        return self.encoder.encode(items, options, threads)
 
     def record(self, items: list[Chat], results: Sequence[Encoded | RequestError]) -> None:
         for result in results:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokend.errors import InvalidInput, OtherFingerprint, RequestError, UnknownModel
-from tokend.scheduling.batch import Job
+from tokend.scheduling.batch import Job, Operation, Result
 from tokend.scheduling.batcher import Batcher
 from tokend.scheduling.budget import MemoryBudget
 from tokend.scheduling.call import Call
@@ -17,6 +17,8 @@ from tokend.scheduling.worker_table import WorkerTable
 from tokend.scheduling.working_memory import WorkingMemory
 from tokend.text.chat import ChatEncoder, HistoryCache
 from tokend.text.engine import ID_BYTES
+from tokend.text.images.estimate import Estimate
+from tokend.text.images.limits import ImageLimits
 from tokend.text.json_input import JsonLimits
 from tokend.text.model import Model
 from tokend.text.requests.encoder import Request, RequestEncoder
@@ -40,8 +42,12 @@ class Catalog:
         self.working_memory = WorkingMemory(limits.max_working_bytes, worker_table.workers)
         self.history = HistoryCache(tuning.chat_cache_bytes)
         json_limits = JsonLimits(limits.max_json_depth, limits.max_json_values)
+        image_limits = ImageLimits(
+            limits.max_images, limits.max_image_bytes, limits.max_image_pixels, limits.max_image_tokens
+        )
         self.chat_encoders = [
-            ChatEncoder(model, self.history, limits.max_render_bytes, json_limits) for model in models
+            ChatEncoder(model, self.history, limits.max_render_bytes, json_limits, image_limits)
+            for model in models
         ]
         self.request_encoders = [
             RequestEncoder(model, chats, limits)
@@ -139,15 +145,36 @@ class Service:
         return self.batcher.submit(call, served.texts, options, texts, sum(map(len, texts)))
 
     def encode_chat(
-        self, call: Call, served: Served, chat: Chat, options: EncodeOptions
+        self, call: Call, served: Served, chat: Chat, options: EncodeOptions, json: bytes = b""
     ) -> Job[Encoded | RequestError]:
+        """`json` is what the messages were parsed from."""
         self.check_chat_length(len(chat.messages))
-        return self.batcher.submit(call, served.chats, options, [chat], call.size)
+        images = served.chats.encoder.estimate_images(json, bool(chat.mm_processor_kwargs))
+        chat.estimated_image_bytes = images.inline_bytes
+        return self._submit_chat(call, served, served.chats, chat, options, images)
 
     def encode_request(
         self, call: Call, served: Served, request: Request, options: EncodeOptions
     ) -> Job[list[Encoded] | RequestError]:
-        return self.batcher.submit(call, served.requests, options, [request], call.size)
+        images = served.requests.encoder.estimate_images(request.body)
+        request.estimated_image_bytes = images.inline_bytes
+        return self._submit_chat(call, served, served.requests, request, options, images)
+
+    def _submit_chat(
+        self,
+        call: Call,
+        served: Served,
+        operation: Operation[Result],
+        item: Chat | Request,
+        options: EncodeOptions,
+        images: Estimate,
+    ) -> Job[Result]:
+        if not images.tokens:
+            return self.batcher.submit(call, operation, options, [item], call.size)
+        # A few bytes can state a large image, so the ids to come count as part of the request.
+        size = call.size + ID_BYTES * images.tokens
+        memory = served.chats.memory_with_images(call.size, images, options)
+        return self.batcher.submit(call, operation, options, [item], size, memory)
 
     def decode(
         self, call: Call, served: Served, sequences: Sequence[bytes], skip_special_tokens: bool

@@ -13,6 +13,7 @@ from tokend.text.discrepancies import find_discrepancies, not_reproduced, transf
 from tokend.text.engine import view_ids
 from tokend.text.engine_choice import EngineChoice, choose_engine
 from tokend.text.fingerprint import fingerprints
+from tokend.text.images.families import choose_family
 from tokend.text.library import LibraryEngine
 from tokend.text.model import Model
 from tokend.text.requests.settings import RenderSettings
@@ -93,6 +94,7 @@ def _build(
         declared_controls=declared_controls(spec),
         render_settings=render_settings,
         attributes=attributes | {"vocab_size": library.base_vocab_size},
+        image_family=choose_family(spec, engine, render_settings.mm_processor_kwargs),
     )
     if rebuild and not like_transformers:
         warnings += transformers_differences(model, rebuild)

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from tokend.errors import InvalidInput
 from tokend.text.engine import ID_BYTES, Engine
+from tokend.text.images.family import Family
 from tokend.text.offsets import OffsetFinder
 from tokend.text.requests.settings import RenderSettings
 from tokend.text.spec import AddedToken, Json
@@ -60,6 +61,10 @@ class Model:
     render_settings: RenderSettings = field(default_factory=RenderSettings)
     # Those of its `transformers` object, such as padding_side. They decide no id here.
     attributes: Json = field(default_factory=dict)
+    # Or why images are refused.
+    image_family: Family | str = "it has no image processor"
+    # The engine's model argument, which is part of an image's hash, if it is not `name`.
+    mm_hash_model: str = ""
 
     def encode(
         self, texts: Sequence[bytes], options: EncodeOptions, threads: int = 1
@@ -99,10 +104,14 @@ class Model:
         try:
             if options.offsets and not options.count_only:
                 encoded.offsets = self._offsets(text, ids, options.offsets, options)
-            if options.max_tokens is not None and encoded.count > options.max_tokens:
-                self._truncate(encoded, options.max_tokens, options)
+            return self.finish(encoded, options)
         except InvalidInput as error:
             return error
+
+    def finish(self, encoded: Encoded, options: EncodeOptions) -> Encoded:
+        """The options that do not need the text. Raises InvalidInput."""
+        if options.max_tokens is not None and encoded.count > options.max_tokens:
+            self._truncate(encoded, options.max_tokens, options)
         if options.count_only:
             encoded.ids = b""
         elif options.return_tokens:
@@ -139,6 +148,14 @@ class Model:
             )
         start = before if options.truncation_side == "left" else limit - after
         end = start + encoded.count - limit
+        for image in encoded.images or ():
+            if image.offset >= end:
+                image.offset -= end - start
+            elif image.offset + image.length > start:
+                raise InvalidInput(
+                    f"truncation to {limit} ids would cut or drop the image at ids {image.offset} to "
+                    f"{image.offset + image.length} of {encoded.count}; keep more, or send fewer images"
+                )
         encoded.ids = _without(encoded.ids, start * ID_BYTES, end * ID_BYTES)
         encoded.offsets = _without(encoded.offsets, start * _SPAN_BYTES, end * _SPAN_BYTES)
         encoded.count, encoded.truncated = limit, True

@@ -1,8 +1,11 @@
 """What callers ask of a model, and what they get back."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
+
+if TYPE_CHECKING:
+    from tokend.text.images.chat_images import ChatImages
 
 OffsetUnit = Literal["bytes", "chars", "utf16"]
 
@@ -33,6 +36,19 @@ class Chat(Struct, gc=False):
     return_text: bool = False
     # The messages are checked, and reach the template as they are.
     is_prepared: bool = False
+    mm_processor_kwargs: dict[str, Any] | None = None
+    # Those of prepared messages, which no longer hold them.
+    images: "ChatImages | None" = None
+    # How much of the request was taken for images when memory was set aside for it.
+    estimated_image_bytes: int = 0
+
+
+class ImageSpan(Struct, gc=False):
+    offset: int
+    length: int
+    hash: str
+    # A bool for each id: whether an embedding takes its place. None if one does for all.
+    is_embed: bytes | None
 
 
 class Encoded(Struct, gc=False):
@@ -46,3 +62,4 @@ class Encoded(Struct, gc=False):
     text: bytes = b""
     cache_hit_bytes: int = 0
     cache_miss_bytes: int = 0
+    images: list[ImageSpan] | None = None

@@ -177,8 +177,11 @@ BAD_CHATS = [
     (Chat([user(5)]), "messages[0].content must be"),
     (Chat([user([5])]), "content[0] must be an object"),
     (Chat([user([{"type": "text"}])]), "content[0].text must be a string"),
-    (Chat([user([{"type": "image_url", "image_url": {"url": "x"}}])]), "'image_url', and only text parts"),
-    (Chat([user([{"input_audio": {}}])]), "'input_audio', and only text parts"),
+    (
+        Chat([user([{"type": "image_url", "image_url": {"url": "x"}}])]),
+        "images are not served for the model 'demo'",
+    ),
+    (Chat([user([{"input_audio": {}}])]), "'input_audio', which tokend cannot encode"),
     (Chat([user("\ud800")]), "lone surrogate"),
     (Chat([user("a")], tools=["f"]), "tools must be"),
     (Chat([assistant("", tool_calls="f")]), "tool_calls must be"),

@@ -223,7 +223,7 @@ def test_a_field_is_refused_by_name(http, path, body, field):
         (CHAT, b'{"messages": [' + b"{}," * 1_000_000 + b"{}]}", "--max-json-values"),
         (COMPLETION, b'{"prompt": ["", ' + b"[]," * 1_000_000 + b"[]]}", "--max-json-values"),
         (CHAT, {"messages": HI * 101}, "--max-chat-messages"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "input_audio"),
         (CHAT, {"messages": [{"role": "pirate", "content": "a"}]}, "Roles are"),
         (CHAT, {"messages": [7, {"role": "developer"}]}, "messages[0] is missing or wrong"),
         (CHAT, {"messages": HI, "continue_final_message": True, "add_generation_prompt": True}, "both"),

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from msgspec import Raw
+
 from tokend.errors import InvalidInput
 from tokend.text.chat.boundaries import choose_boundary
 from tokend.text.chat.escaping.escaper import Escaped, Escaper
@@ -12,8 +14,12 @@ from tokend.text.chat.history import HistoryCache, Lookup
 from tokend.text.chat.jinja.sandbox import BrokenTemplate
 from tokend.text.chat.template import ChatTemplate, choose_template
 from tokend.text.engine import pack_ids
+from tokend.text.images.chat_images import ChatImages
+from tokend.text.images.estimate import NO_IMAGES, Estimate, check_estimate, scan
+from tokend.text.images.limits import DEFAULT_IMAGE_LIMITS, ImageLimits
 from tokend.text.json_input import DEFAULT_JSON_LIMITS, JsonLimits
 from tokend.text.model import Model
+from tokend.text.spec import Json
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
 logger = logging.getLogger(__name__)
@@ -49,6 +55,7 @@ class _Job:
     # One for each piece. Only escaping makes more than one.
     lookups: list[Lookup]
     is_cached: bool
+    images: ChatImages
 
 
 class ChatEncoder:
@@ -60,12 +67,14 @@ class ChatEncoder:
         cache: HistoryCache,
         max_render_bytes: int = DEFAULT_MAX_RENDER_BYTES,
         json_limits: JsonLimits = DEFAULT_JSON_LIMITS,
+        image_limits: ImageLimits = DEFAULT_IMAGE_LIMITS,
     ) -> None:
         self._model = model
         self._cache = cache
         # Names this tokenizer in the shared cache, without keeping the model alive.
         self._cache_key = object()
         self._max_render_bytes = max_render_bytes
+        self._image_limits = image_limits
         self._max_json_values = json_limits.values
         self._prefix, self._suffix = pack_ids(model.prefix_ids), pack_ids(model.suffix_ids)
         self._templates: dict[str, _ModelTemplate] = {}
@@ -80,7 +89,9 @@ class ChatEncoder:
     def render(self, chat: Chat) -> str:
         """The prompt. Raises InvalidInput."""
         template = self.template(chat.tools is not None)
-        return template.render(chat, template.variables(chat), self._max_render_bytes).decode()
+        return template.render(
+            chat, template.variables(chat, self._images_of(chat)), self._max_render_bytes
+        ).decode()
 
     def memory_to_encode(self, size: int, options: EncodeOptions) -> int:
         """Peak bytes from parsing to the reply, for a request of this size that the template writes once."""
@@ -115,6 +126,17 @@ class ChatEncoder:
         )
         return [self._finish(job, fresh, options) if isinstance(job, _Job) else job for job in jobs]
 
+    def new_images(self, kwargs: Json | None, media_kwargs: Json | None = None) -> ChatImages:
+        return ChatImages(self._model, self._image_limits, kwargs, media_kwargs)
+
+    def estimate_images(self, json: bytes | Raw, has_kwargs: bool) -> Estimate:
+        """`json` holds a request's messages. Processor kwargs can make an image any number of ids."""
+        family, limit = self._model.image_family, self._image_limits.tokens
+        if isinstance(family, str):
+            return NO_IMAGES
+        inline_bytes, parts = scan(bytes(json))
+        return Estimate(inline_bytes, min(limit, parts * (limit if has_kwargs else family.highest_count)))
+
     def template(self, has_tools: bool) -> ChatTemplate:
         """Raises InvalidInput if the model has none."""
         return self._template_for(has_tools).jinja
@@ -132,10 +154,14 @@ class ChatEncoder:
             )
         return self._templates[name]
 
+    def _images_of(self, chat: Chat) -> ChatImages:
+        return self.new_images(chat.mm_processor_kwargs) if chat.images is None else chat.images
+
     def _start(self, chat: Chat, options: EncodeOptions) -> _Job | InvalidInput:
         try:
             template = self._template_for(chat.tools is not None)
-            variables = template.jinja.variables(chat)
+            variables = template.jinja.variables(chat, images := self._images_of(chat))
+            check_estimate(chat.estimated_image_bytes, images.inline_bytes)
             prompt = template.jinja.render(chat, variables, self._max_render_bytes)
             escaped = template.escaper.escape(chat, variables, prompt) if chat.escape_content else None
         except InvalidInput as error:
@@ -146,7 +172,7 @@ class ChatEncoder:
             self._cache.look_up(self._cache_key, piece, boundary) if boundary else Lookup.uncached(piece)
             for piece in (escaped.pieces if escaped else [prompt])
         ]
-        return _Job(chat, template, prompt, escaped, lookups, is_cached=boundary is not None)
+        return _Job(chat, template, prompt, escaped, lookups, is_cached=boundary is not None, images=images)
 
     def _finish(
         self, job: _Job, fresh: Iterator[bytes | InvalidInput], options: EncodeOptions
@@ -167,7 +193,10 @@ class ChatEncoder:
             return ids
         if options.add_special_tokens:
             ids = self._prefix + ids + self._suffix
-        encoded = self._model.apply_options(job.prompt, ids, options)
+        if job.images:
+            encoded = job.images.apply_options(job.prompt, ids, options, like_vllm=job.chat.is_prepared)
+        else:
+            encoded = self._model.apply_options(job.prompt, ids, options)
         if isinstance(encoded, Encoded):
             if job.chat.return_text:
                 encoded.text = job.prompt

@@ -5,6 +5,8 @@ from enum import Enum, auto
 from typing import Any
 
 from tokend.errors import InvalidInput
+from tokend.text.images.chat_images import ChatImages
+from tokend.text.images.parts import is_image
 from tokend.text.json_input import ArgumentsParser, JsonLimits
 from tokend.text.spec import Json
 
@@ -33,7 +35,9 @@ class ContentFormats:
     otherwise: ContentFormat
 
 
-def prepare_messages(messages: Any, formats: ContentFormats, limits: JsonLimits) -> list[Json]:
+def prepare_messages(
+    messages: Any, formats: ContentFormats, limits: JsonLimits, images: ChatImages | None = None
+) -> list[Json]:
     if not isinstance(messages, list) or not messages:
         raise InvalidInput("messages must be a list of at least one message")
     takes_strings = ContentFormat.PARTS not in formats.by_role.values()
@@ -44,7 +48,7 @@ def prepare_messages(messages: Any, formats: ContentFormats, limits: JsonLimits)
         and type(message) is dict
         and len(message) == 2
         and type(message.get("role")) is type(message.get("content")) is str
-        else _prepare(message, f"messages[{index}]", formats, parser)
+        else _prepare(message, f"messages[{index}]", formats, parser, images)
         for index, message in enumerate(messages)
     ]
 
@@ -54,14 +58,16 @@ def check_tools(tools: Any) -> None:
         raise InvalidInput("tools must be a list of objects")
 
 
-def _prepare(given: Any, where: str, formats: ContentFormats, parser: ArgumentsParser) -> Json:
+def _prepare(
+    given: Any, where: str, formats: ContentFormats, parser: ArgumentsParser, images: ChatImages | None
+) -> Json:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise InvalidInput(f"{where} must be an object with a string 'role'")
     # Templates cope with a missing key, but print a null as "None".
     message = {key: value for key, value in given.items() if value is not None}
     content_format = formats.by_role.get(message["role"], formats.otherwise)
     if "content" in message or content_format is not ContentFormat.EITHER:
-        message["content"] = _content(message.get("content", []), f"{where}.content", content_format)
+        message["content"] = _content(message.get("content", []), f"{where}.content", content_format, images)
     if message.get("tool_calls") == []:
         del message["tool_calls"]
     elif "tool_calls" in message:
@@ -73,22 +79,29 @@ def _prepare(given: Any, where: str, formats: ContentFormats, parser: ArgumentsP
     return message
 
 
-def _content(content: Any, where: str, content_format: ContentFormat) -> str | list[Json]:
+def _content(
+    content: Any, where: str, content_format: ContentFormat, images: ChatImages | None
+) -> str | list[Json]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}] if content_format is ContentFormat.PARTS else content
     if not isinstance(content, list):
-        raise InvalidInput(f"{where} must be a string, a list of text parts or null")
-    parts = [_text_part(part, f"{where}[{index}]") for index, part in enumerate(content)]
+        raise InvalidInput(f"{where} must be a string, a list of parts or null")
+    parts = [_part(part, f"{where}[{index}]", images) for index, part in enumerate(content)]
     if content_format is ContentFormat.STRING:
-        return "\n".join(text for part in parts if (text := part[TEXT_KEYS[part["type"]]]))
+        texts = [part[TEXT_KEYS[part["type"]]] for part in parts if part["type"] != "image"]
+        text = "\n".join(filter(None, texts))
+        return images.with_placeholders(text, len(parts) - len(texts), where) if images else text
     return parts
 
 
-def _text_part(part: Any, where: str) -> Json:
+def _part(part: Any, where: str, images: ChatImages | None) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, dict):
         raise InvalidInput(f'{where} must be an object such as {{"type": "text", "text": "..."}}')
+    if images is not None and is_image(part):
+        images.add(part, where)
+        return {"type": "image"}
     kind = str(part.get("type") or ("text" if "text" in part else next(iter(part), "text")))
     if kind not in TEXT_KEYS:
         raise refuse_media(where, kind)
@@ -101,8 +114,8 @@ def _text_part(part: Any, where: str) -> Json:
 
 def refuse_media(where: str, kind: str) -> InvalidInput:
     return InvalidInput(
-        f"{where} has the type {kind[:40]!r}, and only text parts can be encoded: the ids of an image, "
-        "audio or video depend on the engine's processor, so send this chat to the engine"
+        f"{where} has the type {kind[:40]!r}, which tokend cannot encode: the ids of audio, video or "
+        "embeddings depend on the engine's processor, so send this chat to the engine"
     )
 
 

@@ -11,6 +11,7 @@ from tokend.text.chat.content_format import detect_formats, loops_over_parts
 from tokend.text.chat.jinja.limits import RenderLimits, current_limits
 from tokend.text.chat.jinja.sandbox import SANDBOX, TemplateRefusal, compile_template, parse_template
 from tokend.text.chat.messages import check_tools, prepare_messages
+from tokend.text.images.chat_images import ChatImages
 from tokend.text.json_input import JsonLimits
 from tokend.text.spec import Json
 from tokend.text.tasks import Chat
@@ -41,13 +42,13 @@ class ChatTemplate:
         self.loops_over_parts = loops_over_parts(tree)
         self._formats = detect_formats(tree, lambda messages: self._try(Chat(messages), messages))
 
-    def variables(self, chat: Chat) -> Json:
+    def variables(self, chat: Chat, images: ChatImages | None = None) -> Json:
         """Checks `chat`. Any number of renders from the result see the same values, the time included."""
         check_tools(chat.tools)
         if chat.is_prepared:
             messages = list(chat.messages)
         else:
-            messages = prepare_messages(chat.messages, self._formats, self._json_limits)
+            messages = prepare_messages(chat.messages, self._formats, self._json_limits, images)
         if chat.continue_final_message:
             if chat.add_generation_prompt:
                 raise InvalidInput(

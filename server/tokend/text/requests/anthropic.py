@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, structs
 
 from tokend.errors import BadField
+from tokend.text.images.parts import LocatedPart, is_data_url
 from tokend.text.requests.bodies import Messages
 from tokend.text.requests.conversation import (
     BILLING_LINE,
@@ -35,15 +36,22 @@ class _ToolChange(Struct, gc=False):
     definition: _Tool | None = None
 
 
-class _ResultBlock(Struct, gc=False):
+class _MayBeImage(Struct, kw_only=True, gc=False):
+    source: Json | None = None
+    # tokend's own, for an image at a URL.
+    width: Any = None
+    height: Any = None
+    uuid: Any = None
+
+
+class _ResultBlock(_MayBeImage, gc=False):
     type: str = ""
     text: str = ""
-    source: Json = {}
     tool_name: str | None = None
     name: str | None = None
 
 
-class _Block(Struct, gc=False):
+class _Block(_MayBeImage, gc=False):
     type: Literal[
         "text",
         "image",
@@ -56,7 +64,6 @@ class _Block(Struct, gc=False):
         "tool_removal",
     ]
     text: str | None = None
-    source: Json | None = None
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
@@ -123,7 +130,7 @@ def _messages_of(turn: _Turn, where: str) -> Iterator[Message]:
         if block.type == "text" and block.text:
             parts.append({"type": "text", "text": block.text})
         elif block.type == "image" and block.source:
-            parts.append(_image_part(block.source))
+            parts.append(_image_part(block, f"{where}.content[{index}]"))
         elif block.type == "thinking" and block.thinking is not None:
             thoughts.append(block.thinking)
         elif block.type == "tool_use":
@@ -152,16 +159,20 @@ def _tool_result(result: _Block, where: str) -> Iterator[Message]:
     if parts and text:
         parts.append({"type": "text", "text": text})
     yield Message("tool", parts or text, tool_call_id=result.tool_use_id or "")
-    if images := [_image_part(block.source) for block in blocks if block.type == "image"]:
+    if images := [
+        _image_part(each, f"{where}[{at}]") for at, each in enumerate(blocks) if each.type == "image"
+    ]:
         yield Message("user", [*images])
 
 
-def _image_part(source: Json) -> Json:
-    if source.get("type") == "url":
-        url = source.get("url", "")
-    else:
-        url = f"data:{source.get('media_type', 'image/jpeg')};base64,{source.get('data', '')}"
-    return {"type": "image_url", "image_url": {"url": url}}
+def _image_part(block: _MayBeImage, where: str) -> Json:
+    source = block.source or {}
+    url = str(source.get("url")) if source.get("type") == "url" else f"data:;base64,{source.get('data', '')}"
+    part = LocatedPart({"type": "image_url", "image_url": url}, where)
+    # vLLM reads no uuid in this API, so a file that is here is always hashed.
+    if not is_data_url(url):
+        part.update(width=block.width, height=block.height, uuid=block.uuid)
+    return part
 
 
 def _current_tools(declared: list[_Tool] | None, turns: list[_Turn]) -> list[_Tool] | None:

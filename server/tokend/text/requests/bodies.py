@@ -103,6 +103,8 @@ class ChatCompletions(_Truncatable, gc=False):
     reasoning_effort: Effort | None = None
     chat_template: Raw = ABSENT
     chat_template_kwargs: Raw = ABSENT
+    mm_processor_kwargs: Raw = ABSENT
+    media_io_kwargs: Raw = ABSENT
     kv_transfer_params: _KvTransfer | None = None
 
     def options(self, model: Model) -> EncodeOptions:
@@ -155,6 +157,8 @@ class Responses(Body, gc=False):
     tools: Raw = ABSENT
     reasoning: _WithEffort | None = None
     chat_template_kwargs: Raw = ABSENT
+    mm_processor_kwargs: Raw = ABSENT
+    media_io_kwargs: Raw = ABSENT
     truncation: Literal["auto", "disabled"] | None = "disabled"
     # Only to be refused.
     previous_response_id: Raw = ABSENT

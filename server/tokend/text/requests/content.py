@@ -4,6 +4,8 @@ from typing import Any
 
 from tokend.errors import InvalidInput
 from tokend.text.chat.messages import TEXT_KEYS, refuse_media
+from tokend.text.images.chat_images import ChatImages
+from tokend.text.images.parts import is_image
 from tokend.text.requests.conversation import BILLING_LINE, Message
 from tokend.text.spec import Json
 
@@ -26,7 +28,7 @@ _KNOWN_KEYS = frozenset(
 )
 
 
-def content_of(message: Message, as_parts: bool) -> str | list[Json]:
+def content_of(message: Message, as_parts: bool, images: ChatImages, index: int) -> str | list[Json]:
     role, content = message.role, message.content
     if role == "assistant" and not content and message.refusal and isinstance(message.refusal, str):
         content = message.refusal
@@ -35,9 +37,13 @@ def content_of(message: Message, as_parts: bool) -> str | list[Json]:
     given = [content] if isinstance(content, str) else content or []
     if role == "system":
         given = [kept for part in given if (kept := _without_billing_line(part)) is not None]
-    parts = [read for part in given if (read := _read_part(part, role))]
+    where = f"messages[{index}].content"
+    parts = [
+        read for at, part in enumerate(given) if (read := _read_part(part, role, images, f"{where}[{at}]"))
+    ]
     if not as_parts:
-        return "\n".join(filter(None, (part.get("text") or part.get("name") for part in parts)))
+        text = "\n".join(filter(None, (part.get("text") or part.get("name") for part in parts)))
+        return images.with_placeholders(text, sum(part["type"] == "image" for part in parts), where)
     if role == "tool" and all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
     return parts
@@ -52,9 +58,12 @@ def _without_billing_line(part: str | Json) -> str | Json | None:
     return None
 
 
-def _read_part(part: str | Json, role: str) -> Json | None:
+def _read_part(part: str | Json, role: str, images: ChatImages, where: str) -> Json | None:
     if isinstance(part, str):
         return {"type": "text", "text": part}
+    if is_image(part):
+        images.add(part, where)
+        return {"type": "image", **_unknown_to_vllm(part)}
     kind = str(part.get("type") or ("text" if "text" in part else next(iter(part), "text")))
     if kind == "tool_reference":
         return {"type": kind, "name": _string(part, "name", role)}
@@ -62,8 +71,11 @@ def _read_part(part: str | Json, role: str) -> Json | None:
         raise refuse_media(f"a part of a message of the role {role[:40]!r}", kind)
     if part.get(TEXT_KEYS[kind]) is None:
         return None
-    others = {key: value for key, value in part.items() if key not in _KNOWN_KEYS}
-    return {"type": "text", "text": _string(part, TEXT_KEYS[kind], role), **others}
+    return {"type": "text", "text": _string(part, TEXT_KEYS[kind], role), **_unknown_to_vllm(part)}
+
+
+def _unknown_to_vllm(part: Json) -> Json:
+    return {key: value for key, value in part.items() if key not in _KNOWN_KEYS}
 
 
 def _string(part: Json, key: str, role: str) -> str:

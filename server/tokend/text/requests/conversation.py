@@ -58,6 +58,8 @@ class Conversation(Struct, gc=False):
     template_args: Json = {}
     # Otherwise a template argument of null or "auto" counts as not given.
     keeps_unset_args: bool = False
+    mm_processor_kwargs: Json | None = None
+    media_io_kwargs: Json | None = None
 
 
 def read_template_args(field: Raw, limits: Limits) -> Json:

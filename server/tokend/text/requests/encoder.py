@@ -2,37 +2,42 @@
 
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tokend.errors import InvalidInput
 from tokend.text.chat import ChatEncoder
+from tokend.text.images.estimate import NO_IMAGES, Estimate
 from tokend.text.json_input import JsonLimits
 from tokend.text.model import Model
 from tokend.text.requests import bodies
 from tokend.text.requests.anthropic import read_messages
 from tokend.text.requests.completions import encode_prompts
 from tokend.text.requests.conversation import Conversation
-from tokend.text.requests.fields import Limits
+from tokend.text.requests.fields import Limits, is_set, parse_field
 from tokend.text.requests.harmony import turns
 from tokend.text.requests.harmony.controls import uses_harmony
 from tokend.text.requests.harmony.encoder import HarmonyEncoder
 from tokend.text.requests.openai_chat import read_chat
 from tokend.text.requests.responses import as_conversation, read_input
 from tokend.text.requests.templated import TemplateRenderer
+from tokend.text.spec import Json
 from tokend.text.tasks import Encoded, EncodeOptions
+
+_WITH_MEDIA_KWARGS = (bodies.ChatCompletions, bodies.Responses)
 
 
 class Request(Struct, gc=False):
     body: bodies.Body
     escape_content: bool = False
     return_text: bool = False
+    estimated_image_bytes: int = 0
 
 
 class RequestEncoder:
     """Thread-safe."""
 
     def __init__(self, model: Model, chats: ChatEncoder, limits: Limits) -> None:
-        self._model, self._limits = model, limits
+        self._model, self._chats, self._limits = model, chats, limits
         json_limits = JsonLimits(limits.max_json_depth, limits.max_json_values)
         self._template = TemplateRenderer(model, chats, json_limits)
         self._harmony = HarmonyEncoder(model, limits) if uses_harmony(model) else None
@@ -52,6 +57,14 @@ class RequestEncoder:
                 results.append(error.with_traceback(None))
         return results
 
+    def estimate_images(self, body: bodies.Body) -> Estimate:
+        if isinstance(body, bodies.Messages):
+            return self._chats.estimate_images(body.messages, has_kwargs=False)
+        if isinstance(body, _WITH_MEDIA_KWARGS):
+            messages = body.input if isinstance(body, bodies.Responses) else body.messages
+            return self._chats.estimate_images(messages, is_set(body.mm_processor_kwargs))
+        return NO_IMAGES
+
     def _encode(self, request: Request, options: EncodeOptions, threads: int) -> list[Encoded]:
         body, harmony = request.body, self._harmony
         if isinstance(body, bodies.ManyPrompts):
@@ -62,7 +75,16 @@ class RequestEncoder:
             else:
                 dialogue = turns.of_conversation(self._read(body), isinstance(body, bodies.Tokenize))
             return [harmony.encode(dialogue, options, request.return_text, threads)]
-        chat = self._template.chat_of(self._read(body))
+        conversation = self._read(body)
+        if isinstance(body, _WITH_MEDIA_KWARGS):
+            for name in ("mm_processor_kwargs", "media_io_kwargs"):
+                if field := getattr(body, name):
+                    setattr(conversation, name, parse_field(field, name, Json | None, self._limits))
+        chat = self._template.chat_of(conversation)
+        if chat.images and isinstance(body, bodies.ChatCompletions) and body.return_token_offsets:
+            # vLLM gives none for a chat with images.
+            options = structs.replace(options, offsets=None)
+        chat.estimated_image_bytes = request.estimated_image_bytes
         chat.escape_content, chat.return_text = request.escape_content, request.return_text
         return [self._template.encode(chat, options, threads)]
 

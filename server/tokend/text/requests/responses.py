@@ -7,6 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tokend.errors import BadField
+from tokend.text.images.parts import LocatedPart, is_image
 from tokend.text.requests.bodies import Responses
 from tokend.text.requests.conversation import Conversation, Message, read_template_args
 from tokend.text.requests.fields import Limits, check_length, parse_field
@@ -72,6 +73,9 @@ def read_input(body: Responses, limits: Limits) -> Input:
             raise BadField("input", "is an item_reference, to stored state; send the item", f"input[{index}]")
         if item.type == "message" and item.role is None:
             raise BadField("input", "has neither a type nor a role; give it one", f"input[{index}]")
+        for key, parts in (("content", item.content), ("output", item.output)):
+            if isinstance(parts, list):
+                _locate_images(parts, f"input[{index}].{key}")
     additions = [tool for item in items if item.type == "additional_tools" for tool in item.tools or ()]
     return Input(
         body.instructions,
@@ -103,6 +107,12 @@ def as_conversation(given: Input, prints_references: Callable[[], bool]) -> Conv
         template_args=given.template_args,
         keeps_unset_args=True,
     )
+
+
+def _locate_images(parts: list[str | Json], where: str) -> None:
+    for index, part in enumerate(parts):
+        if isinstance(part, dict) and is_image(part):
+            parts[index] = LocatedPart(part, f"{where}[{index}]")
 
 
 def _add(item: Item, messages: list[Message], referable: frozenset[str]) -> None:

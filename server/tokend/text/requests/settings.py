@@ -13,6 +13,8 @@ class RenderSettings(Struct, frozen=True):
     content_format: ContentFormatChoice = "auto"
     # What Harmony's system message gives as today, if not the clock's date.
     date: str | None = None
+    # These alone apply to EncodeChat too, since they describe the model.
+    mm_processor_kwargs: dict[str, Any] = {}
 
     def changes(self) -> list[str]:
         """For the fingerprint: each setting that is not the default."""

@@ -33,7 +33,11 @@ class TemplateRenderer:
             tools = list(map(_tool, conversation.tools))
         source = self._chats.template(has_tools=tools is not None).source
         as_parts, parser = self._takes_parts(tools is not None), ArgumentsParser(self._json_limits)
-        messages = [_message(message, as_parts, parser) for message in conversation.messages]
+        images = self._chats.new_images(conversation.mm_processor_kwargs, conversation.media_io_kwargs)
+        messages = [
+            _message(message, content_of(message, as_parts, images, index), parser)
+            for index, message in enumerate(conversation.messages)
+        ]
         if any(message.role == "developer" for message in conversation.messages) and not (
             '"developer"' in source or "'developer'" in source
         ):
@@ -45,6 +49,7 @@ class TemplateRenderer:
             conversation.continue_final_message,
             arguments,
             is_prepared=True,
+            images=images,
         )
 
     def prints_references(self) -> bool:
@@ -91,10 +96,10 @@ class TemplateRenderer:
         return {name: value for name, value in (defaults | given).items() if name not in _OVERRIDDEN}
 
 
-def _message(given: Message, as_parts: bool, parser: ArgumentsParser) -> Json:
+def _message(given: Message, content: str | list[Json], parser: ArgumentsParser) -> Json:
     """Some templates print a whole message, so even the order of its keys is vLLM's."""
     role = given.role
-    message: Json = {"role": role, "content": content_of(given, as_parts)}
+    message: Json = {"role": role, "content": content}
     if role == "assistant":
         if given.tool_calls:
             message["tool_calls"] = with_parsed_arguments(given.tool_calls, parser)

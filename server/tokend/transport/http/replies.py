@@ -1,12 +1,13 @@
 """Replies as bytes, and errors in vLLM's shape."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import orjson
 
 from tokend.errors import BadField, InvalidInput, RequestError, UnknownModel
+from tokend.text.tasks import ImageSpan
 
 Header = tuple[bytes, bytes]
 
@@ -61,6 +62,20 @@ def json_spans(packed: bytes) -> list[msgspec.Raw]:
     spans = np.frombuffer(packed, _ID).reshape(-1, 2)
     runs = (spans[start : start + 8192] for start in range(0, len(spans), 8192))
     return [msgspec.Raw(orjson.dumps(run, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]) for run in runs]
+
+
+def json_features(images: list[ImageSpan]) -> dict[str, Any]:
+    spans = [
+        {"offset": image.offset, "length": image.length, "is_embed": _json_bools(image.is_embed)}
+        for image in images
+    ]
+    return {"mm_hashes": {"image": [image.hash for image in images]}, "mm_placeholders": {"image": spans}}
+
+
+def _json_bools(packed: bytes | None) -> msgspec.Raw | None:
+    if packed is None:
+        return None
+    return msgspec.Raw(orjson.dumps(np.frombuffer(packed, np.bool_), option=orjson.OPT_SERIALIZE_NUMPY))
 
 
 def error_reply(error: RequestError, path: str = "") -> Reply:

@@ -13,7 +13,7 @@ from tokend.scheduling.service import Served, Service
 from tokend.text.requests.bodies import PARSERS, Addressed, Body, parse_detokenize, parse_tokenize
 from tokend.text.spec import Json
 from tokend.text.tasks import Encoded
-from tokend.transport.http.replies import COUNT_TOKENS, json_ids, json_spans
+from tokend.transport.http.replies import COUNT_TOKENS, json_features, json_ids, json_spans
 
 Route = Callable[[Service, Call, bytes], Awaitable[object]]
 
@@ -30,6 +30,7 @@ class _Rendered(Struct, omit_defaults=True, gc=False):
     priority: int
     token_offsets: list[Raw] | None = None
     cache_salt: str | None = None
+    features: Json | None = None
 
 
 def _render_route(api: str, id_prefix: str) -> Route:
@@ -59,6 +60,7 @@ def _rendered(request_id: str, call: Call, body: Body, encoded: Encoded) -> _Ren
         body.priority or 0,
         json_spans(encoded.offsets) if encoded.offsets else None,
         body.cache_salt,
+        json_features(encoded.images) if encoded.images else None,
     )
 
 

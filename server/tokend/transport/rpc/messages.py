@@ -116,6 +116,7 @@ def submit_chat(service: Service, call: Call, data: bytes) -> Job[Encoded | Requ
             *(message.json for message in request.messages),
             request.tools_json,
             request.template_args_json,
+            request.mm_processor_kwargs_json,
         ]
         for values in accumulate(chain.from_iterable(map(count_values, pieces))):
             service.limits.check("max_json_values", values, "a chat with {} JSON values or more")
@@ -133,8 +134,11 @@ def submit_chat(service: Service, call: Call, data: bytes) -> Job[Encoded | Requ
         template_args=_json_field(request.template_args_json, "template_args_json", dict, depth),
         escape_content=flag(request, "escape_content", service.escape_content),
         return_text=request.return_text,
+        mm_processor_kwargs=_json_field(
+            request.mm_processor_kwargs_json, "mm_processor_kwargs_json", dict, depth
+        ),
     )
-    return service.encode_chat(call, served, chat, options_of(request, _CHAT_DEFAULTS))
+    return service.encode_chat(call, served, chat, options_of(request, _CHAT_DEFAULTS), data)
 
 
 def submit_body(service: Service, call: Call, data: bytes) -> Job[Any]:
@@ -193,6 +197,9 @@ def _encoding_parts(encoded: Encoded) -> list[bytes]:
     counts = wire.EncodeResponse(count=encoded.count)
     if encoded.truncated:
         counts.truncated = True
+    if encoded.images:
+        for image in encoded.images:
+            counts.images.add(offset=image.offset, length=image.length, hash=image.hash)
     parts = [field_header(_IDS_FIELD, len(encoded.ids)), encoded.ids, counts.SerializeToString()]
     if encoded.tokens:
         for start in range(0, len(encoded.tokens), _TOKENS_AT_ONCE):

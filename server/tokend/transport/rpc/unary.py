@@ -80,6 +80,7 @@ async def get_info(service: Service, call: Call, data: bytes) -> bytes:
                 full_fingerprint=model.fingerprint,
                 aliases=model.aliases,
                 warnings=model.warnings,
+                serves_images=not isinstance(model.image_family, str),
                 has_chat_template=bool(model.chat_templates),
                 uses_tools=service.uses_tools(model),
                 max_length=model.max_length,
