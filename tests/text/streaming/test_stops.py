@@ -13,6 +13,8 @@ LETTERS = "aaab.é€₭"
 
 
 def random_stops(rng):
+    if rng.random() < 0.2:
+        return LETTERS, ["".join(rng.choices(LETTERS[2:], k=rng.randint(2, 5))) for _ in range(20)] + ["b"]
     letters = LETTERS[: rng.choice([4, 5, 8])]
     return letters, ["".join(rng.choices(letters, k=rng.randint(1, 7))) for _ in range(rng.randint(1, 5))]
 

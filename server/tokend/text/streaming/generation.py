@@ -86,7 +86,9 @@ class Generation:
         texts = []
         for token_id in ids:
             text = self._fast_path.get(token_id)
-            if text is None or (self._has_stops and self._may_stop(token_id, text)):
+            if text is None or (
+                self._has_stops and (token_id in self._stop_ids or self._stop_strings.may_start(text))
+            ):
                 text = self._advance(token_id)
             texts.append(text)
         return "".join(texts)
@@ -111,10 +113,6 @@ class Generation:
                 self._ended,
             )
         )
-
-    def _may_stop(self, token_id: int, text: str) -> bool:
-        stops = self._stop_strings
-        return token_id in self._stop_ids or (not stops.firsts.isdisjoint(text) and stops.may_start(text))
 
     def _advance(self, token_id: int) -> str:
         if self._ended:
@@ -167,7 +165,9 @@ def step_each(sequences: list[Generation], ids: abc.Sequence[int]) -> tuple[list
     changed = []
     for sequence, token_id in zip(sequences, ids, strict=True):
         text = sequence._fast_path.get(token_id)
-        if text is None or (sequence._has_stops and sequence._may_stop(token_id, text)):
+        if text is None or (
+            sequence._has_stops and (token_id in sequence._stop_ids or sequence._stop_strings.may_start(text))
+        ):
             before = sequence._state, sequence._held, sequence._ended, sequence.unknown_ids
             text = sequence._advance(token_id)
             if before != (sequence._state, sequence._held, sequence._ended, sequence.unknown_ids):

@@ -6,13 +6,17 @@ ends at it, and one for a stop that starts at it. They compare UTF-8, for which 
 An Aho-Corasick automaton would take hundreds of bytes, and a microsecond to build, for each stop character.
 """
 
+import re
 import sys
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
+from functools import partial
 
 # What Python spends on a set of stop strings, and on each one besides its text.
 _SET_BYTES = 1536
 _STOP_BYTES = 768
+# A regex is the quickest filter, but each alternative adds to the time that it takes to compile.
+_MAX_REGEX_PREFIXES = 8
 
 
 class StopStrings:
@@ -32,7 +36,12 @@ class StopStrings:
             self._by_first.setdefault(stop[0], []).append(stop)
         # Two characters, because the first alone is often a space and would match most tokens.
         self._prefixes = frozenset([stop[:2] for stop in stops])
-        self.firsts = frozenset(self._by_first)
+        # Text in which this finds nothing starts no stop string, and need not be scanned.
+        self.may_start: Callable[[str], object] = (
+            re.compile("|".join(map(_pattern, sorted(self._prefixes))) or "(?!)").search
+            if len(self._prefixes) <= _MAX_REGEX_PREFIXES
+            else partial(_has_prefix, self._prefixes, self._by_first)
+        )
         self._last_nodes: dict[str, int] = {}
 
     @staticmethod
@@ -41,24 +50,18 @@ class StopStrings:
         sizes = [sys.getsizeof(stop) + 2 * len(stop.encode()) for stop in stops]
         return _SET_BYTES + _STOP_BYTES * len(sizes) + sum(sizes) + max(sizes) if sizes else 0
 
-    def may_start(self, text: str) -> bool:
-        """False proves that no stop string starts in `text`."""
-        first = ""
-        for character in text:
-            if first and (first + character in self._prefixes or first in self._prefixes):
-                return True
-            first = character if character in self.firsts else ""
-        return first != ""
-
     def scan(self, held: str, text: str) -> tuple[str, str, str | None]:
         """The text to hold back, the text that is now safe to send, and the first stop to be completed."""
-        if not held and self.firsts.isdisjoint(text):
-            return "", text, None
         unsent = held + text
+        ends_nothing = self._lasts.isdisjoint(text)
+        if ends_nothing and unsent in self._by_first:
+            return unsent, "", None
         data = unsent.encode()
-        if not self._lasts.isdisjoint(text) and (ended := self._through_first_stop(data, len(text.encode()))):
+        if not ends_nothing and (ended := self._through_first_stop(data, len(text.encode()))):
             stop = max(filter(ended.endswith, self.strings), key=len)
             return "", ended.removesuffix(stop), stop
+        if not self.may_start(unsent):
+            return "", unsent, None
         for start, byte in enumerate(data):
             if byte in self._first_bytes:
                 tail = data[start:]
@@ -107,9 +110,22 @@ class StopStrings:
         return self._last_nodes
 
 
-NO_STOP_STRINGS = StopStrings(())
+def _pattern(prefix: str) -> str:
+    return re.escape(prefix[0]) + (rf"(?:{re.escape(prefix[1])}|\Z)" if prefix[1:] else "")
+
+
+def _has_prefix(prefixes: Container[str], firsts: Container[str], text: str) -> bool:
+    first = ""
+    for character in text:
+        if first and (first + character in prefixes or first in prefixes):
+            return True
+        first = character if character in firsts else ""
+    return first != ""
 
 
 def _common_prefix(one: str, other: str) -> int:
     """Its length, by binary search, so that the characters are compared in C."""
     return bisect_right(range(1, len(one) + 1), False, key=lambda end: not other.startswith(one[:end]))
+
+
+NO_STOP_STRINGS = StopStrings(())
