@@ -5,6 +5,7 @@ wire; they never become Python ints on a hot path. A bad item gives an error in 
 not harm the rest of its batch. Engines release the GIL and may be called from several threads.
 """
 
+import json
 from array import array
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -12,6 +13,10 @@ from typing import Protocol
 from tokend.errors import InvalidInput
 
 ID_BYTES = 4
+
+
+class Unsupported(Exception):
+    """An engine cannot serve this tokenizer exactly. The message says why."""
 
 
 class Engine(Protocol):
@@ -61,6 +66,11 @@ def pack_ids(ids: Iterable[int]) -> bytes:
 
 def view_ids(ids: bytes) -> memoryview:
     return memoryview(ids).cast("I")
+
+
+def not_implemented(what: str, value: object) -> Unsupported:
+    shown = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return Unsupported(f"it does not implement {what} {shown[:80]}{'...' * (len(shown) > 80)}")
 
 
 def invalid_utf8(position: int) -> InvalidInput:

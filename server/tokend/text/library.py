@@ -1,13 +1,14 @@
 """The general engine: Hugging Face `tokenizers`, which is also the reference for every other."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import tokenizers
 
 from tokend.errors import InvalidInput, StartupError
-from tokend.text.engine import invalid_utf8, unknown_id
+from tokend.text.engine import invalid_utf8, unknown_id, view_ids
 from tokend.text.library_memory import memory_per_byte, memory_per_id
 from tokend.text.sources import CONFIG, TOKENIZER
 from tokend.text.spec import TOKEN_FLAGS, AddedToken, Spec, is_byte_level
@@ -23,7 +24,7 @@ class LibraryEngine:
         # The library's thread pool stays off. It gives other ids for `single_word` tokens in a long text,
         # it does not survive a fork, and both lanes would queue for it.
         tokenizers.set_max_threads(1)
-        self._compiled, model_type = _compile(spec)
+        self._compiled, self.algorithm = _compile(spec)
         self.added_tokens = tuple(
             AddedToken(token_id, token.content, **{flag: getattr(token, flag) for flag in TOKEN_FLAGS})
             for token_id, token in self._compiled.added_tokens.items()
@@ -35,7 +36,7 @@ class LibraryEngine:
         # In bytes of text. A byte-level vocabulary spells each byte as one character.
         sizes = map(len, spellings if is_byte_level(spec.pipeline) else map(str.encode, spellings))
         self.longest_token = max([*sizes, *(len(token.content.encode()) for token in self.added_tokens), 0])
-        self._memory_per_byte = memory_per_byte(spec.pipeline, model_type)
+        self._memory_per_byte = memory_per_byte(spec.pipeline, self.algorithm)
         self._memory_per_id = memory_per_id(spec.pipeline, self.longest_token)
 
     def memory_to_encode(self, size: int) -> int:
@@ -74,6 +75,22 @@ class LibraryEngine:
     def token_id(self, token: str) -> int | None:
         return self._compiled.token_to_id(token)
 
+    @cached_property
+    def ids_around_text(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """What the post-processor adds. It has four formats, so this asks rather than reads it."""
+
+        def encode(text: str, add: bool) -> tuple[int, ...]:
+            [ids] = self.encode([text.encode()], add_special_tokens=add, split_special_tokens=False)
+            return tuple(view_ids(ids)) if isinstance(ids, bytes) else ()
+
+        specials = encode("", True)
+        for token_id in reversed(range(self.vocab_size)):
+            text = self.token(token_id) or ""
+            if (bare := encode(text, False)) and not set(bare) & set(specials):
+                start = encode(text, True).index(bare[0])
+                return specials[:start], specials[start:]
+        return specials, ()
+
     def _decode_one(self, packed: bytes, skip_special_tokens: bool) -> bytes | InvalidInput:
         ids: Any = np.frombuffer(packed, "<u4")
         # The library would drop unknown ids without a word.
@@ -90,7 +107,7 @@ class LibraryEngine:
 
 
 def _compile(spec: Spec) -> tuple[tokenizers.CompiledTokenizer, str]:
-    """Also gives the type of the model, which older files leave out."""
+    """Also gives the type of the model, such as "BPE", which older files leave out."""
     try:
         tokenizer = tokenizers.Tokenizer.from_str(spec.files[TOKENIZER].decode())
         # Only a request truncates, and nothing pads.

@@ -10,7 +10,6 @@ from tokend.text.auto_tokenizer import Rebuild, Unsupported, choose_class, read_
 from tokend.text.chat.files import checked_override, declared_controls, read_templates
 from tokend.text.context_length import context_length
 from tokend.text.discrepancies import find_discrepancies, not_reproduced, transformers_differences
-from tokend.text.engine import view_ids
 from tokend.text.engine_choice import EngineChoice, choose_engine
 from tokend.text.fingerprint import fingerprints
 from tokend.text.images.families import choose_family
@@ -72,7 +71,7 @@ def _build(
 
     library = LibraryEngine(spec) if served is spec else _compile_rebuilt(served, spec, tokenizer_class)
     engine, engine_reason = choose_engine(served, library, choice)
-    prefix, suffix = _ids_around_text(library)
+    prefix, suffix = library.ids_around_text
     fingerprint, tokenizer_fingerprint = fingerprints(spec.files, settings)
     attributes = read_attributes(spec, None if served is spec else tokenizer_class)
     model = Model(
@@ -110,22 +109,6 @@ def _compile_rebuilt(rebuilt: Spec, original: Spec, tokenizer_class: str) -> Lib
             "--like-transformers cannot serve it, since tokenizers 1.0 does not run the pipeline that "
             f"{tokenizer_class} builds from these files; serve it without the flag"
         ) from error
-
-
-def _ids_around_text(library: LibraryEngine) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Asks the library rather than reading the post-processor, which has four formats."""
-
-    def encode(text: str, add: bool) -> tuple[int, ...]:
-        [ids] = library.encode([text.encode()], add_special_tokens=add, split_special_tokens=False)
-        return tuple(view_ids(ids)) if isinstance(ids, bytes) else ()
-
-    specials = encode("", True)
-    for token_id in reversed(range(library.vocab_size)):
-        text = library.token(token_id) or ""
-        if (bare := encode(text, False)) and not set(bare) & set(specials):
-            start = encode(text, True).index(bare[0])
-            return specials[:start], specials[start:]
-    return specials, ()
 
 
 def _special_ids(special_tokens: dict[str, str], library: LibraryEngine) -> dict[str, int]:

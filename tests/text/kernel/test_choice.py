@@ -22,11 +22,11 @@ from tests.text.kernel.engines import (
 )
 from tests.tokenizer_files import edited_copy, model
 from tokend.errors import StartupError
-from tokend.text.engine import pack_ids
+from tokend.text.engine import Unsupported, pack_ids
 from tokend.text.engine_choice import choose_engine
+from tokend.text.engine_probe import check_agreement
 from tokend.text.kernel.engine import KernelEngine
-from tokend.text.kernel.probe import check_agreement
-from tokend.text.kernel.recipe import Unsupported, read_recipe
+from tokend.text.kernel.recipe import read_recipe
 from tokend.text.loading import load_model
 
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from tokend.errors import InvalidInput
-from tokend.text.engine import invalid_utf8, unknown_id
-from tokend.text.kernel.recipe import Recipe, Unsupported
+from tokend.text.engine import Unsupported, invalid_utf8, unknown_id
+from tokend.text.kernel.recipe import Recipe
 
 
 class KernelEngine:

@@ -13,8 +13,9 @@ import msgspec
 import numpy as np
 import tokenizers
 
+from tokend.text.engine import Unsupported, not_implemented
 from tokend.text.library import LibraryEngine
-from tokend.text.spec import AddedToken, Json, Spec
+from tokend.text.spec import AddedToken, Json, Spec, is_byte_level
 
 Prepend = Literal["never", "normalizer", "first", "always"]
 
@@ -41,10 +42,6 @@ _FUSE = {"type": "Fuse"}
 _STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 
 
-class Unsupported(Exception):
-    """The kernel cannot serve this tokenizer. The message says why."""
-
-
 @dataclass(frozen=True)
 class Recipe:
     """server/kernel/recipe.h explains each field."""
@@ -69,8 +66,10 @@ class Recipe:
 def read_recipe(spec: Spec, library: LibraryEngine) -> Recipe:
     """The library has loaded the file already, so its sections are well formed."""
     pipeline, model = spec.pipeline, spec.pipeline["model"]
+    if is_byte_level(pipeline):
+        raise Unsupported("it does not serve byte-level models")
     if unknown := pipeline.keys() - _SECTIONS - _IGNORED_SECTIONS:
-        raise _not_implemented("the section", min(unknown))
+        raise not_implemented("the section", min(unknown))
     _check_model(model)
     normalizer_replaces, prepend, split_at_spaces = _read_spacing(pipeline)
     prefix_ids, suffix_ids = _read_post_processor(pipeline.get("post_processor"))
@@ -100,10 +99,10 @@ def read_recipe(spec: Spec, library: LibraryEngine) -> Recipe:
 
 def _check_model(model: Json) -> None:
     if model.get("type") != "BPE":
-        raise Unsupported("the kernel serves only files that give their model's type as BPE")
+        raise Unsupported("it serves only files that give their model's type as BPE")
     for key, value in model.items():
         if key != "unk_token" and value not in _MODEL_OPTIONS.get(key, ()):
-            raise _not_implemented("the model option", {key: value})
+            raise not_implemented("the model option", {key: value})
 
 
 def _read_spacing(pipeline: Json) -> tuple[bool, Prepend, bool]:
@@ -114,13 +113,13 @@ def _read_spacing(pipeline: Json) -> tuple[bool, Prepend, bool]:
         if pre_tokenizers in ([], [_IDLE_SPLIT]):
             return True, "normalizer" if _PREPEND in normalizers else "never", False
     elif normalizers:
-        raise _not_implemented("the normalizer", pipeline["normalizer"])
+        raise not_implemented("the normalizer", pipeline["normalizer"])
     elif len(pre_tokenizers) == 1:
         metaspace = {"prepend_scheme": "always", "split": True} | pre_tokenizers[0]
         scheme, split = metaspace.pop("prepend_scheme"), metaspace.pop("split")
         if metaspace == {"type": "Metaspace", "replacement": "▁"} and scheme in ("never", "first", "always"):
             return False, scheme, split is not False
-    raise _not_implemented("the pre-tokenizer", pipeline.get("pre_tokenizer"))
+    raise not_implemented("the pre-tokenizer", pipeline.get("pre_tokenizer"))
 
 
 def _read_post_processor(processor: Json | None) -> tuple[list[int], list[int]]:
@@ -137,10 +136,10 @@ def _read_post_processor(processor: Json | None) -> tuple[list[int], list[int]]:
                     case {"SpecialToken": {"id": name}} if name in specials:
                         sides[-1] += specials[name]["ids"]
                     case _:
-                        raise _not_implemented("the template item", item)
+                        raise not_implemented("the template item", item)
             if len(sides) == 2 and others.keys() <= {"pair"}:
                 return sides[0], sides[1]
-    raise _not_implemented("the post-processor", processor)
+    raise not_implemented("the post-processor", processor)
 
 
 def _read_decoder(decoder: Json | None) -> tuple[bool, int]:
@@ -150,7 +149,7 @@ def _read_decoder(decoder: Json | None) -> tuple[bool, int]:
         for end in ([], [_FUSE], [_FUSE, _STRIP]):
             if steps == start + end:
                 return _BYTE_FALLBACK in steps, steps.count(_STRIP)
-    raise _not_implemented("the decoder", decoder)
+    raise not_implemented("the decoder", decoder)
 
 
 def _steps(component: Json | None, key: str) -> list[Json]:
@@ -173,8 +172,3 @@ def _word_characters() -> np.ndarray[Any, np.dtype[np.int64]]:
     ids = np.from_dlpack(tokenizer.compile().encode(text.decode("utf-32-le")).ids_dlpack)
     matches = np.flatnonzero(ids)
     return np.delete(codes, (matches + np.arange(len(matches))) // 4)
-
-
-def _not_implemented(what: str, value: object) -> Unsupported:
-    shown = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    return Unsupported(f"the kernel does not implement {what} {shown[:80]}{'...' * (len(shown) > 80)}")

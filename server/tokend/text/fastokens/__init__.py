@@ -1,0 +1,1 @@
+"""Byte-level BPE on the `fastokens` library, wherever it gives the ids of `tokenizers`."""
