@@ -28,7 +28,7 @@ DEFAULT_MAX_RENDER_BYTES = 32 << 20
 # Peak bytes, as loadtest/request_memory.py measures them. One emoji makes a string four bytes a character,
 # and a template copies it several times. A JSON value can be three bytes of a request, and become a dict.
 _COST_PER_BYTE = 24
-_COST_PER_JSON_VALUE = 288
+_COST_PER_JSON_VALUE = 304
 
 
 class _ModelTemplate:
