@@ -3,8 +3,8 @@
 
 #include <bitset>
 
+#include "config.h"
 #include "cuts.h"
-#include "recipe.h"
 
 namespace tokend {
 
@@ -16,8 +16,8 @@ inline constexpr std::u32string_view kWhitespace =
 class AddedTokens {
  public:
   // Takes the tokens that are sought in normalized text, or those sought in raw text.
-  AddedTokens(const Recipe& recipe, bool normalized, Cuts& cuts) : word_characters_(recipe.word_characters) {
-    for (const AddedToken& token : recipe.added_tokens)
+  AddedTokens(const Config& config, bool normalized, Cuts& cuts) : word_characters_(config.word_characters) {
+    for (const AddedToken& token : config.added_tokens)
       if (token.normalized == normalized) tokens_.push_back(token);
     std::sort(tokens_.begin(), tokens_.end(), [](auto& a, auto& b) { return a.text < b.text; });
     for (size_t i = 0; i < tokens_.size(); ++i) {
@@ -25,8 +25,8 @@ class AddedTokens {
       if (text.empty() || first_invalid(text) != kNowhere || (i && text == tokens_[i - 1].text))
         throw Unsupported("one of its added tokens is empty or has the text of another");
       for (size_t second = 0; second < 256; ++second)
-        if (text.size() == 1 || second == uint8_t(text[1])) openings_.set(uint8_t(text[0]) << 8 | second);
-      declare_joins(tokens_[i], recipe.prepend, cuts);
+        if (text.size() == 1 || second == uint8_t(text[1])) prefixes_.set(uint8_t(text[0]) << 8 | second);
+      declare_joins(tokens_[i], config.prepend, cuts);
     }
   }
 
@@ -89,7 +89,7 @@ class AddedTokens {
 
   // Narrows the sorted tokens a byte at a time. This is off the hot path, so a trie would gain nothing.
   const AddedToken* longest_at(Text text) const {
-    if (!openings_[uint8_t(text[0]) << 8 | (text.size() > 1 ? uint8_t(text[1]) : 0)]) return nullptr;
+    if (!prefixes_[uint8_t(text[0]) << 8 | (text.size() > 1 ? uint8_t(text[1]) : 0)]) return nullptr;
     const AddedToken *low = tokens_.data(), *high = low + tokens_.size(), *longest = nullptr;
     for (size_t depth = 0; depth < text.size() && low != high; ++depth) {
       uint8_t byte = text[depth];
@@ -112,7 +112,7 @@ class AddedTokens {
 
   std::vector<AddedToken> tokens_;
   std::vector<uint32_t> word_characters_;
-  std::bitset<1 << 16> openings_;  // The first two bytes of every token.
+  std::bitset<1 << 16> prefixes_;  // The first two bytes of every token.
 };
 
 }  // namespace tokend

@@ -9,7 +9,7 @@ using namespace tokend;
 
 namespace {
 
-// Less input than this takes microseconds, while winning the GIL back from a busy thread takes milliseconds.
+// Less input than this takes microseconds, while taking the GIL back from a busy thread takes milliseconds.
 constexpr size_t kReleaseGilFromBytes = 8 << 10;
 
 Text view(py::handle bytes) {
@@ -17,13 +17,13 @@ Text view(py::handle bytes) {
   return {PyBytes_AS_STRING(bytes.ptr()), size_t(PyBytes_GET_SIZE(bytes.ptr()))};
 }
 
-Recipe to_recipe(py::handle from) {
+Config to_config(py::handle from) {
   auto read = [](py::handle object, const char* name, auto& field) {
     field = object.attr(name).cast<std::remove_reference_t<decltype(field)>>();
   };
-  Recipe recipe;
+  Config config;
   for (py::handle token : from.attr("added_tokens")) {
-    AddedToken& added = recipe.added_tokens.emplace_back();
+    AddedToken& added = config.added_tokens.emplace_back();
     read(token, "id", added.id);
     read(token, "content", added.text);
     read(token, "special", added.special);
@@ -32,42 +32,42 @@ Recipe to_recipe(py::handle from) {
     read(token, "rstrip", added.rstrip);
     read(token, "single_word", added.single_word);
   }
-  read(from, "word_characters", recipe.word_characters);
-  read(from, "normalizer_replaces", recipe.normalizer_replaces);
-  read(from, "split_at_spaces", recipe.split_at_spaces);
-  read(from, "unk_token", recipe.unk_token);
-  read(from, "byte_fallback", recipe.byte_fallback);
-  read(from, "fuse_unk", recipe.fuse_unk);
-  read(from, "prefix_ids", recipe.prefix_ids);
-  read(from, "suffix_ids", recipe.suffix_ids);
-  read(from, "decode_bytes", recipe.decode_bytes);
-  read(from, "strip_spaces", recipe.strip_spaces);
+  read(from, "word_characters", config.word_characters);
+  read(from, "normalizer_replaces", config.normalizer_replaces);
+  read(from, "split_at_spaces", config.split_at_spaces);
+  read(from, "unk_token", config.unk_token);
+  read(from, "byte_fallback", config.byte_fallback);
+  read(from, "fuse_unk", config.fuse_unk);
+  read(from, "prefix_ids", config.prefix_ids);
+  read(from, "suffix_ids", config.suffix_ids);
+  read(from, "decode_bytes", config.decode_bytes);
+  read(from, "strip_spaces", config.strip_spaces);
   const std::unordered_map<std::string, Prepend> prepends = {{"never", Prepend::kNever},
                                                              {"normalizer", Prepend::kNormalizer},
                                                              {"first", Prepend::kFirstSegment},
                                                              {"always", Prepend::kEverySegment}};
-  recipe.prepend = prepends.at(from.attr("prepend").cast<std::string>());
-  return recipe;
+  config.prepend = prepends.at(from.attr("prepend").cast<std::string>());
+  return config;
 }
 
-std::unique_ptr<Kernel> build(py::handle from, size_t cache_bytes, size_t merge_window, size_t share_bytes,
+std::unique_ptr<Kernel> build(py::handle from, size_t cache_bytes, size_t merge_window, size_t chunk_bytes,
                               bool vectorised) {
-  Recipe recipe = to_recipe(from);
+  Config config = to_config(from);
   py::buffer_info vocab = py::buffer(from.attr("vocab")).request(),
                   merges = py::buffer(from.attr("merges")).request();
-  recipe.vocab = {static_cast<const char*>(vocab.ptr), size_t(vocab.size)};
-  recipe.merges = {static_cast<const char*>(merges.ptr), size_t(merges.size)};
+  config.vocab = {static_cast<const char*>(vocab.ptr), size_t(vocab.size)};
+  config.merges = {static_cast<const char*>(merges.ptr), size_t(merges.size)};
   py::gil_scoped_release released;
-  return std::make_unique<Kernel>(recipe, Tuning{cache_bytes, merge_window, share_bytes, vectorised});
+  return std::make_unique<Kernel>(config, Parameters{cache_bytes, merge_window, chunk_bytes, vectorised});
 }
 
 // Runs `convert(input, out)` over a batch, into one flat buffer and under one release of the GIL.
-// Where it returns the position of a fault, that item's result is `describe(input, position)`.
+// Where it returns the position of an error, that item's result is `describe(input, position)`.
 template <class Output>
 py::list run_batch(py::handle batch, auto convert, auto describe) {
   struct Item {
     Text input;
-    size_t end = 0, fault = kNowhere;
+    size_t end = 0, error = kNowhere;
   };
   // The tuple keeps the inputs alive, whatever another thread does to the caller's list.
   py::tuple inputs(py::reinterpret_borrow<py::object>(batch));
@@ -82,13 +82,13 @@ py::list run_batch(py::handle batch, auto convert, auto describe) {
     if (bytes >= kReleaseGilFromBytes) released.emplace();
     // Enough for most text, so that the buffer seldom moves.
     out.room(2 * bytes / sizeof(Output) + std::min<size_t>(4 * bytes, 8 << 10));
-    for (Item& item : items) item.fault = convert(item.input, out), item.end = out.size();
+    for (Item& item : items) item.error = convert(item.input, out), item.end = out.size();
   }
 
   py::list results(items.size());
   for (size_t i = 0, start = 0; i < items.size(); start = items[i++].end) {
     const Item& item = items[i];
-    py::object result = item.fault != kNowhere ? describe(item.input, item.fault)
+    py::object result = item.error != kNowhere ? describe(item.input, item.error)
                                                : py::bytes(reinterpret_cast<const char*>(out.data() + start),
                                                            (item.end - start) * sizeof(Output));
     PyList_SET_ITEM(results.ptr(), i, result.release().ptr());
@@ -112,27 +112,27 @@ py::list decode(const Kernel& kernel, py::handle sequences, bool skip_special, p
         return kernel.decoder().decode(ids, skip_special, out);
       },
       [&](Text ids, size_t position) {
-        return unknown_id(load<Id>(&ids[position * sizeof(Id)]), position, kernel.spellings().size());
+        return unknown_id(load<Id>(&ids[position * sizeof(Id)]), position, kernel.token_strings().size());
       });
 }
 
 std::optional<Text> token(const Kernel& kernel, int64_t id) {
-  return kernel.spellings().has(id) ? std::optional(kernel.spellings()[id]) : std::nullopt;
+  return kernel.token_strings().has(id) ? std::optional(kernel.token_strings()[id]) : std::nullopt;
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  const Tuning usual;
+  const Parameters defaults;
   py::register_exception<Unsupported>(module, "Unsupported");
   py::class_<Kernel>(module, "Kernel")
-      .def(py::init(&build), py::arg("recipe"), py::kw_only(), py::arg("cache_bytes") = usual.cache_bytes,
-           py::arg("merge_window") = usual.merge_window, py::arg("share_bytes") = usual.share_bytes,
-           py::arg("vectorised") = usual.vectorised)
+      .def(py::init(&build), py::arg("config"), py::kw_only(), py::arg("cache_bytes") = defaults.cache_bytes,
+           py::arg("merge_window") = defaults.merge_window, py::arg("chunk_bytes") = defaults.chunk_bytes,
+           py::arg("vectorised") = defaults.vectorised)
       .def("encode", &encode)
       .def("decode", &decode)
       .def("token", &token)
       .def("drop_caches", &Kernel::drop_caches)
-      .def_property_readonly("vocab_size", [](const Kernel& kernel) { return kernel.spellings().size(); })
+      .def_property_readonly("vocab_size", [](const Kernel& kernel) { return kernel.token_strings().size(); })
       .def_property_readonly("vectorised", &Kernel::vectorised);
 }

@@ -13,10 +13,10 @@ namespace tokend {
 
 class Bpe {
  public:
-  Bpe(const Recipe& recipe, const Vocabulary& vocabulary, Cuts& cuts)
-      : byte_fallback_(recipe.byte_fallback), fuse_unk_(recipe.fuse_unk) {
+  Bpe(const Config& config, const Vocabulary& vocabulary, Cuts& cuts)
+      : byte_fallback_(config.byte_fallback), fuse_unk_(config.fuse_unk) {
     read_characters(vocabulary);
-    read_fallback(recipe, vocabulary, cuts);
+    read_fallback(config, vocabulary, cuts);
     read_merges(vocabulary, cuts);
   }
 
@@ -26,17 +26,17 @@ class Bpe {
 
   // Whether a run of this many spaces comes out the same whatever follows it.
   bool spaces_stand_alone(size_t count) const {
-    Merging merging;
-    merging.start(pairs_, std::vector<Symbol>(count, symbol_of(' ')));
-    while (merging.step(pairs_)) {
+    Merger merger;
+    merger.start(pairs_, std::vector<Symbol>(count, symbol_of(' ')));
+    while (merger.step(pairs_)) {
     }
     size_t last = 0;
-    merging.each_token([&](Token token) { last = token.length; });
+    merger.each_token([&](Token token) { last = token.length; });
     return space_runs_.is_final(last);
   }
 
   // The symbols that merging starts from. Returns whether every character has a token of its own.
-  bool spell(Text word, std::vector<Symbol>& symbols) const {
+  bool to_symbols(Text word, std::vector<Symbol>& symbols) const {
     symbols.clear();
     size_t last_unknown_end = kNowhere;
     for (size_t at = 0; at < word.size();) {
@@ -74,7 +74,7 @@ class Bpe {
     if (symbol_of(' ') == kNoSymbol) throw Unsupported("its vocabulary has no token for a space");
   }
 
-  void read_fallback(const Recipe& recipe, const Vocabulary& vocabulary, Cuts& cuts) {
+  void read_fallback(const Config& config, const Vocabulary& vocabulary, Cuts& cuts) {
     std::vector<bool> is_fallback(kNoId + 1);
     if (byte_fallback_) {
       for (unsigned byte = 0; byte < 256; ++byte) {
@@ -85,9 +85,9 @@ class Bpe {
           throw Unsupported(std::string("its vocabulary lacks the byte token ") + name);
       }
     } else {
-      unk_ = recipe.unk_token ? vocabulary.find(*recipe.unk_token) : kNoId;
+      unk_ = config.unk_token ? vocabulary.find(*config.unk_token) : kNoId;
       if (unk_ == kNoId) throw Unsupported("it has neither byte fallback nor an unknown token");
-      if (Text unk = *recipe.unk_token; unk.empty() || unk.size() == char_length(unk[0]))
+      if (Text unk = *config.unk_token; unk.empty() || unk.size() == char_length(unk[0]))
         throw Unsupported("its unknown token is an ordinary character");
       is_fallback[unk_] = true;
       if (fuse_unk_) join_unknown_characters(cuts);
@@ -125,10 +125,10 @@ class Bpe {
     pairs_ = PairTable(results.size());
     whole_words_ = PieceTable(results.size(), tokens.bytes() + results.size() * sizeof(Id));
     std::string word;
-    auto keep_last_step = [&](Id id, const Merging& merging) {
+    auto keep_last_step = [&](Id id, const Merger& merger) {
       Symbol halves[2];
       size_t count = 0;
-      merging.each_token([&](Token token) { halves[count++ % 2] = token.symbol; });
+      merger.each_token([&](Token token) { halves[count++ % 2] = token.symbol; });
       if (count != 2) return;
       Id left = ids_[halves[0]], right = ids_[halves[1]], rank = latest[id];
       while (rank != kNoId && (merges[rank].left != left || merges[rank].right != right))
@@ -136,26 +136,26 @@ class Bpe {
       if (rank == kNoId) return;
       pairs_.insert(halves[0], halves[1], tokens.size() + rank);
       Text token = tokens[id];
-      size_t seam = tokens[left].size();
-      cuts.join(last_char(token.substr(0, seam)), first_char(token.substr(seam)));
-      space_runs_.note_merge(token.substr(0, seam), token.substr(seam), rank);
+      size_t boundary = tokens[left].size();
+      cuts.join(last_char(token.substr(0, boundary)), first_char(token.substr(boundary)));
+      space_runs_.note_merge(token.substr(0, boundary), token.substr(boundary), rank);
       word.clear();
       append_replaced(word, token, kMetaspace, " ");
       whole_words_.insert(word, PieceTable::hash(word), {&id, 1});
     };
 
     // Tokens of one size cannot be steps towards each other, so they can be merged together.
-    MergingPool pool;
+    MergerBatch mergers;
     std::vector<Symbol> symbols;
     size_t size = 0;
     for (Id id : results) {
-      if (std::exchange(size, tokens[id].size()) != tokens[id].size() || pool.full())
-        pool.finish(pairs_, keep_last_step);
+      if (std::exchange(size, tokens[id].size()) != tokens[id].size() || mergers.full())
+        mergers.finish(pairs_, keep_last_step);
       // No real space ever reaches the model.
-      if (size && tokens[id].find(' ') == kNowhere && spell(tokens[id], symbols))
-        pool.add(pairs_, symbols, id);
+      if (size && tokens[id].find(' ') == kNowhere && to_symbols(tokens[id], symbols))
+        mergers.add(pairs_, symbols, id);
     }
-    pool.finish(pairs_, keep_last_step);
+    mergers.finish(pairs_, keep_last_step);
   }
 
   bool byte_fallback_, fuse_unk_;

@@ -1,6 +1,6 @@
 // Where text can be cut so that the two sides, encoded apart, give the ids of the whole.
 //
-// Every stage of the pipeline declares the neighbouring characters that it may treat together. Text is
+// Every stage of the tokenizer declares the neighbouring characters that it may treat together. Text is
 // cut between all others. A needless `join` only costs speed; a missing one gives wrong ids.
 #pragma once
 
@@ -17,7 +17,7 @@ namespace tokend {
 
 class Cuts {
  public:
-  // Stand-ins for `join`.
+  // Wildcards for `join`.
   static constexpr char32_t kAny = 0x110000, kAnyNonAscii = 0x110001;
   // `scan` reads this many bytes on either side of its text, and may write this many spare offsets.
   static constexpr size_t kMargin = 72;
@@ -43,13 +43,13 @@ class Cuts {
   void allow_cut_after_spaces(size_t count) { cut_after_spaces_.set(count); }
 
   // Call after the last `join`.
-  void seal() {
+  void finalize() {
     for (size_t left = 0; left < 256; ++left) {
       for (size_t right = 0; right < 256; ++right) {
         bool ascii = (left | right) < 128;
         by_bytes_[left | right << 8] = ascii                    ? !is_joined(left, right)
                                        : is_continuation(right) ? 0
-                                                                : kAskChars;
+                                                                : kCheckChars;
         if (ascii && !is_joined(left, right)) ascii_cuts_[right / 8][left] |= 1 << right % 8;
       }
     }
@@ -68,8 +68,8 @@ class Cuts {
     const uint8_t* by_bytes = by_bytes_.data();
     uint16_t* out = offsets;
     for (size_t base = 1; base < size; base += 64) {
-      auto [marks, ask_bytes] = mark(text + base);
-      uint64_t cuts = settle(text + base, marks), left = cuts | ask_bytes;
+      auto [marks, check_bytes] = mark(text + base);
+      uint64_t cuts = resolve(text + base, marks), left = cuts | check_bytes;
       if (size - base < 64) left &= (1ull << (size - base)) - 1;
       for (; left; left &= left - 1) {
         size_t bit = std::countr_zero(left);
@@ -91,14 +91,14 @@ class Cuts {
   // An ASCII character has a slot of its own. Others share by their low 11 bits, which their last two bytes
   // hold.
   static constexpr size_t kSlots = 128 + 2048;
-  static constexpr uint8_t kCut = 1, kAskChars = 2;
+  static constexpr uint8_t kCut = 1, kCheckChars = 2;
   static constexpr uint64_t kSpaces = 0x2020202020202020;
 
   using Bytes = int8_t __attribute__((vector_size(16)));
 
   // What the bytes alone say about 64 positions, a bit for each.
   struct Marks {
-    uint64_t cuts, ask_chars, ends_spaces;
+    uint64_t cuts, check_chars, ends_spaces;
   };
 
   static void each_slot(char32_t code, auto visit) {
@@ -126,8 +126,8 @@ class Cuts {
   }
 
   size_t cuts_at(const char* at) const {
-    size_t verdict = by_bytes_[load<uint16_t>(at - 1)];
-    return verdict == kAskChars ? cuts_chars_at(at) : verdict;
+    size_t kind = by_bytes_[load<uint16_t>(at - 1)];
+    return kind == kCheckChars ? cuts_chars_at(at) : kind;
   }
 
   // `at` follows two spaces and is not one. The margin before the text must hold no space.
@@ -149,28 +149,28 @@ class Cuts {
 #else
     // The product gathers the top bit of each of eight bytes in its top byte.
     auto gather = [](uint64_t eight) { return (eight & 0x8080808080808080) * 0x0002040810204081 >> 56; };
-    auto halves = std::bit_cast<std::array<uint64_t, 2>>(bytes);
+    auto halves = std::bit_cast<std::array<uint64_t, 2> >(bytes);
     return gather(halves[0]) | gather(halves[1]) << 8;
 #endif
   }
 
-  // Knows no cut yet, but also gives the ASCII pairs that are worth looking up.
+  // Leaves `cuts` empty, and also gives the ASCII pairs that are worth looking up.
   std::pair<Marks, uint64_t> mark(const char* at) const {
     Marks marks{};
-    uint64_t ask_bytes = 0;
+    uint64_t check_bytes = 0;
     for (int i = 0; i < 64; i += 16) {
       Bytes before = load<Bytes>(at + i - 2), left = load<Bytes>(at + i - 1), right = load<Bytes>(at + i);
       Bytes in_word = (is_letter(left) | (left == ' ')) & is_letter(right),
             indents = (left == ' ') & (right == ' ');
-      ask_bytes |= top_bits(~(left | right | ((in_word | indents) & skips_words_))) << i;
-      marks.ask_chars |= top_bits((left | right) & (right >= -64)) << i;
+      check_bytes |= top_bits(~(left | right | ((in_word | indents) & skips_words_))) << i;
+      marks.check_chars |= top_bits((left | right) & (right >= -64)) << i;
       marks.ends_spaces |= top_bits((before == ' ') & (left == ' ') & (right != ' ')) << i;
     }
-    return {marks, ask_bytes};
+    return {marks, check_bytes};
   }
 
-  [[gnu::always_inline]] uint64_t settle(const char* at, Marks marks) const {
-    for (uint64_t left = marks.ask_chars; left; left &= left - 1)
+  [[gnu::always_inline]] uint64_t resolve(const char* at, Marks marks) const {
+    for (uint64_t left = marks.check_chars; left; left &= left - 1)
       marks.cuts |= uint64_t(cuts_chars_at(at + std::countr_zero(left))) << std::countr_zero(left);
     for (uint64_t left = marks.ends_spaces; left; left &= left - 1)
       marks.cuts |= uint64_t(cuts_after_spaces(at + std::countr_zero(left))) << std::countr_zero(left);
@@ -180,8 +180,8 @@ class Cuts {
 #if defined(__x86_64__)
   // Looks up 64 ASCII pairs at once: the left byte picks from each of 16 rows, and the right byte picks a row
   // and a bit.
-  [[gnu::target("avx512f,avx512bw,avx512vbmi,avx512vbmi2,bmi,bmi2,lzcnt,popcnt")]]
-  size_t scan_avx512(const char* text, size_t size, uint16_t* offsets) const {
+  [[gnu::target("avx512f,avx512bw,avx512vbmi,avx512vbmi2,bmi,bmi2,lzcnt,popcnt")]] size_t scan_avx512(
+      const char* text, size_t size, uint16_t* offsets) const {
     alignas(64) static constexpr uint16_t kLanes[32] = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10,
                                                         11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21,
                                                         22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
@@ -201,7 +201,7 @@ class Cuts {
       __m512i space = _mm512_set1_epi8(' '), before = _mm512_loadu_si512(text + base - 2);
       uint64_t run_ends = _mm512_cmpeq_epi8_mask(before, space) & _mm512_cmpeq_epi8_mask(left, space) &
                           _mm512_cmpneq_epi8_mask(right, space);
-      uint64_t cuts = settle(
+      uint64_t cuts = resolve(
           text + base, {_mm512_test_epi8_mask(bits, bit) & ~non_ascii, non_ascii & ~continuations, run_ends});
       cuts = _bzhi_u64(cuts, std::min<size_t>(size - base, 64));
 
@@ -216,7 +216,7 @@ class Cuts {
 #endif
 
   Table<uint8_t> joined_;    // A bit for each pair of slots.
-  Table<uint8_t> by_bytes_;  // For each pair of bytes: kCut, kAskChars, or 0 for joined.
+  Table<uint8_t> by_bytes_;  // For each pair of bytes: kCut, kCheckChars, or 0 for joined.
   uint8_t ascii_cuts_[16][128] = {};
   std::bitset<kLongestSpaceRun + 1> cut_after_spaces_;
   Bytes skips_words_ = {};  // All ones where so few cuts fall inside words that looking is not worth it.

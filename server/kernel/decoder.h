@@ -7,29 +7,29 @@ namespace tokend {
 
 class Decoder {
  public:
-  Decoder(const Recipe& recipe, const Spellings& spellings)
-      : entries_(spellings.size() + 1), strip_spaces_(recipe.strip_spaces) {
-    std::vector<bool> special(spellings.size());
-    for (const AddedToken& token : recipe.added_tokens) special[token.id] = token.special;
+  Decoder(const Config& config, const TokenStrings& token_strings)
+      : entries_(token_strings.size() + 1), strip_spaces_(config.strip_spaces) {
+    std::vector<bool> special(token_strings.size());
+    for (const AddedToken& token : config.added_tokens) special[token.id] = token.special;
     std::string text;
     for (Id id = 0; id < entries_.size(); ++id) {
       Entry& entry = entries_[id];
-      if (!spellings.has(id)) {
+      if (!token_strings.has(id)) {
         entry.tag = kUnknown;
         continue;
       }
       text.clear();
-      append_replaced(text, spellings[id], kMetaspace, " ");
-      std::optional<uint8_t> byte = recipe.decode_bytes ? byte_named_by(text) : std::nullopt;
+      append_replaced(text, token_strings[id], kMetaspace, " ");
+      std::optional<uint8_t> byte = config.decode_bytes ? byte_named_by(text) : std::nullopt;
       if (!byte && !special[id] && text.size() <= sizeof entry.text) {
         entry.tag = text.copy(entry.text, text.size());
         continue;
       }
       if (byte) text.assign(1, char(*byte));
-      Elsewhere place{uint32_t(other_text_.size()), uint32_t(text.size())};
+      OutOfLine place{uint32_t(out_of_line_text_.size()), uint32_t(text.size())};
       std::memcpy(entry.text, &place, sizeof place);
-      entry.tag = kElsewhere | (byte ? kByte : 0) | (special[id] ? kSpecial : 0);
-      other_text_ += text;
+      entry.tag = kOutOfLine | (byte ? kByte : 0) | (special[id] ? kSpecial : 0);
+      out_of_line_text_ += text;
     }
   }
 
@@ -49,10 +49,10 @@ class Decoder {
         continue;
       }
       if (!(entry.tag & kByte)) close_byte_run(byte_run, out);
-      if (entry.tag & kElsewhere) {
+      if (entry.tag & kOutOfLine) {
         if (entry.tag & kByte) byte_run = std::min(byte_run, out.size());
-        auto place = load<Elsewhere>(entry.text);
-        out.append({other_text_.data() + place.start, place.size}), ++i;
+        auto place = load<OutOfLine>(entry.text);
+        out.append({out_of_line_text_.data() + place.start, place.size}), ++i;
         continue;
       }
       size_t stop = std::min(count, i + kStride);
@@ -60,7 +60,7 @@ class Decoder {
       for (; i < stop; ++i) {
         const Entry& plain = entry_at(i);
         size_t size = plain.tag;
-        if (size >= kElsewhere) break;
+        if (size >= kOutOfLine) break;
         std::memcpy(end, &plain, sizeof plain);
         end += size;
       }
@@ -73,14 +73,14 @@ class Decoder {
 
  private:
   static constexpr size_t kStride = 1024;
-  // A tag below kElsewhere is the size of text that lies in the entry itself.
-  static constexpr uint8_t kElsewhere = 16, kByte = 32, kSpecial = 64, kUnknown = 128;
+  // A tag below kOutOfLine is the size of text that lies in the entry itself.
+  static constexpr uint8_t kOutOfLine = 16, kByte = 32, kSpecial = 64, kUnknown = 128;
 
   struct Entry {
     char text[15];
     uint8_t tag;
   };
-  struct Elsewhere {
+  struct OutOfLine {
     uint32_t start, size;
   };
 
@@ -110,7 +110,7 @@ class Decoder {
   }
 
   Table<Entry> entries_;  // By id. The last stands for every id beyond the vocabulary.
-  std::string other_text_;
+  std::string out_of_line_text_;
   size_t strip_spaces_;
 };
 

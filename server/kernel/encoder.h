@@ -5,28 +5,28 @@
 #pragma once
 
 #include "line_cache.h"
-#include "pipeline.h"
+#include "piece_tokenizer.h"
 
 namespace tokend {
 
 class Encoder {
  public:
-  Encoder(const Pipeline& pipeline, const Tuning& tuning)
-      : pipeline_(pipeline),
-        tuning_(tuning),
-        lines_(std::bit_floor(std::max<size_t>(tuning.cache_bytes / 2 / sizeof(Line), 1))),
+  Encoder(const PieceTokenizer& tokenizer, const Parameters& parameters)
+      : tokenizer_(tokenizer),
+        parameters_(parameters),
+        lines_(std::bit_floor(std::max<size_t>(parameters.cache_bytes / 2 / sizeof(Line), 1))),
         // Comes to the other half: 16 bytes of slots and 12 of headers for each piece, and 36 of content.
-        backing_(lines_.size() - 1, lines_.size() * 36),
-        batch_(pipeline.bpe(), tuning) {}
+        second_cache_(lines_.size() - 1, lines_.size() * 36),
+        batch_(tokenizer.bpe(), parameters) {}
 
   // `text` lies between two cuts. Returns the offset of its first invalid character, or kNowhere.
   size_t encode(Text text, bool starts_text, bool split_special, Buffer<Id>& out) {
     split_special_ = split_special;
     for (size_t done = 0; done < text.size();) {
       Text rest = text.substr(done);
-      first_is_apart_ = starts_text && done == 0 && pipeline_.treats_start_apart();
+      first_gets_prefix_ = starts_text && done == 0 && tokenizer_.prepends_at_start();
       size_t pieces = cut_block(rest);
-      size_t size = pieces ? edges_[pieces] : pipeline_.cuts().next(rest, kBlock);
+      size_t size = pieces ? edges_[pieces] : tokenizer_.cuts().next(rest, kBlock);
       size_t invalid = pieces ? encode_block(pieces, out) : encode_huge_piece(rest.substr(0, size), out);
       if (invalid != kNowhere) return done + invalid;
       done += size;
@@ -35,7 +35,7 @@ class Encoder {
   }
 
  private:
-  // A block has to hold enough misses for their waits to overlap.
+  // A block has to hold enough misses for their memory latency to overlap.
   static constexpr size_t kBlock = 8 << 10, kLongestCached = 512, kPrefetchAhead = 64;
 
   struct Gap {
@@ -46,7 +46,7 @@ class Encoder {
   // What is known of the piece in a gap.
   struct Miss {
     uint64_t hash;
-    enum : uint8_t { kRepeat, kBacked, kNew, kUncacheable } kind;
+    enum : uint8_t { kRepeat, kInSecondCache, kNew, kUncacheable } kind;
     size_t source;  // For a repeat the earlier miss, and otherwise the piece's number in the batch.
     std::span<const Id> ids;
   };
@@ -60,7 +60,7 @@ class Encoder {
     char* block = padded_ + Cuts::kMargin;
     // The character that straddles the block's end decides the last cut.
     std::memcpy(block, rest.data(), std::min(rest.size(), kBlock + 4));
-    size_t pieces = pipeline_.cuts().scan(block, std::min(rest.size(), kBlock), edges_ + 1);
+    size_t pieces = tokenizer_.cuts().scan(block, std::min(rest.size(), kBlock), edges_ + 1);
     if (rest.size() <= kBlock) edges_[++pieces] = rest.size();
     return pieces;
   }
@@ -78,7 +78,7 @@ class Encoder {
       copied = gaps_[i].hits_before;
     }
     out.append({hits_ + copied, hits_ + hits});
-    remember_misses();
+    insert_misses();
     return kNowhere;
   }
 
@@ -87,23 +87,23 @@ class Encoder {
     const char* block = padded_ + Cuts::kMargin;
     Line* lines = lines_.data();
     const size_t last_line = lines_.size() - 1;
-    auto ask_for_line = [&](size_t i) {
-      prefetch(homes_[i] = &lines[Line::hash(block + edges_[i], block + edges_[i + 1]) & last_line]);
+    auto prefetch_line = [&](size_t i) {
+      prefetch(piece_lines_[i] = &lines[Line::hash(block + edges_[i], block + edges_[i + 1]) & last_line]);
     };
     Id* hit = hits_;
     Gap* gap = gaps_;
     auto copy_line = [&](size_t i) {
-      if (homes_[i]->holds(block + edges_[i], size_t(edges_[i + 1]) - edges_[i])) [[likely]] {
-        hit += homes_[i]->copy_ids(hit);
+      if (piece_lines_[i]->holds(block + edges_[i], size_t(edges_[i + 1]) - edges_[i])) [[likely]] {
+        hit += piece_lines_[i]->copy_ids(hit);
       } else {
         *gap++ = {uint16_t(i), uint16_t(hit - hits_)};
       }
     };
 
-    size_t i = first_is_apart_;
-    if (first_is_apart_) *gap++ = {0, 0};
-    for (size_t early = i; early < std::min(pieces, i + kPrefetchAhead); ++early) ask_for_line(early);
-    for (; i + kPrefetchAhead < pieces; ++i) ask_for_line(i + kPrefetchAhead), copy_line(i);
+    size_t i = first_gets_prefix_;
+    if (first_gets_prefix_) *gap++ = {0, 0};
+    for (size_t early = i; early < std::min(pieces, i + kPrefetchAhead); ++early) prefetch_line(early);
+    for (; i + kPrefetchAhead < pieces; ++i) prefetch_line(i + kPrefetchAhead), copy_line(i);
     for (; i < pieces; ++i) copy_line(i);
     return {hit - hits_, gap - gaps_};
   }
@@ -113,22 +113,22 @@ class Encoder {
     for (size_t i = 0; i < gaps; ++i) {
       Text piece = piece_at(gaps_[i].piece);
       uint64_t hash = PieceTable::hash(piece);
-      backing_.prefetch_slot(hash);
+      second_cache_.prefetch_slot(hash);
       // A new word tends to come several times in a row. Entries left by other blocks fail the comparison.
       uint16_t& earlier = recent_misses_[hash % std::size(recent_misses_)];
-      if (earlier >= first_is_apart_ && earlier < i && misses_[earlier].kind != Miss::kRepeat &&
+      if (earlier >= first_gets_prefix_ && earlier < i && misses_[earlier].kind != Miss::kRepeat &&
           misses_[earlier].hash == hash && piece_at(gaps_[earlier].piece) == piece) {
         misses_.push_back({hash, Miss::kRepeat, earlier, {}});
       } else {
         misses_.push_back({hash, Miss::kNew, 0, {}}), earlier = i;
       }
     }
-    for (const Miss& miss : misses_) backing_.prefetch_record(miss.hash);
-    for (size_t i = first_is_apart_; i < gaps; ++i) {
+    for (const Miss& miss : misses_) second_cache_.prefetch_record(miss.hash);
+    for (size_t i = first_gets_prefix_; i < gaps; ++i) {
       Miss& miss = misses_[i];
       if (miss.kind == Miss::kRepeat) continue;
-      miss.ids = backing_.find(piece_at(gaps_[i].piece), miss.hash);
-      if (!miss.ids.empty()) miss.kind = Miss::kBacked;
+      miss.ids = second_cache_.find(piece_at(gaps_[i].piece), miss.hash);
+      if (!miss.ids.empty()) miss.kind = Miss::kInSecondCache;
     }
   }
 
@@ -144,54 +144,54 @@ class Encoder {
         batch_.finish();
         return edges_[gaps_[i].piece] + invalid;
       }
-      bool is_apart = first_is_apart_ && i == 0;
-      bool depends_on_request = pipeline_.add(piece, is_apart, split_special_, batch_);
-      if (is_apart || depends_on_request || piece.size() > kLongestCached) miss.kind = Miss::kUncacheable;
+      bool gets_prefix = first_gets_prefix_ && i == 0;
+      bool depends_on_request = tokenizer_.add(piece, gets_prefix, split_special_, batch_);
+      if (gets_prefix || depends_on_request || piece.size() > kLongestCached) miss.kind = Miss::kUncacheable;
       miss.source = batched++;
     }
     batch_.finish();
     for (Miss& miss : misses_)
-      if (miss.kind != Miss::kBacked)
+      if (miss.kind != Miss::kInSecondCache)
         miss.ids = miss.kind == Miss::kRepeat ? misses_[miss.source].ids : batch_.ids_of_piece(miss.source);
     return kNowhere;
   }
 
-  void remember_misses() {
+  void insert_misses() {
     bool is_full = false;
     for (size_t i = 0; i < misses_.size(); ++i) {
       const Miss& miss = misses_[i];
       if (miss.kind == Miss::kRepeat || miss.kind == Miss::kUncacheable) continue;
       Text piece = piece_at(gaps_[i].piece);
-      homes_[gaps_[i].piece]->store_if_fits(piece, miss.ids);
-      if (miss.kind == Miss::kNew) is_full |= !backing_.insert(piece, miss.hash, miss.ids);
+      piece_lines_[gaps_[i].piece]->store_if_fits(piece, miss.ids);
+      if (miss.kind == Miss::kNew) is_full |= !second_cache_.insert(piece, miss.hash, miss.ids);
     }
-    if (is_full) backing_.clear();
+    if (is_full) second_cache_.clear();
   }
 
   size_t encode_huge_piece(Text piece, Buffer<Id>& out) {
     if (size_t invalid = first_invalid(piece); invalid != kNowhere) return invalid;
     // A batch grows with its input, so this piece gets one that is not kept.
-    WordBatch batch(pipeline_.bpe(), tuning_);
-    pipeline_.add(piece, first_is_apart_, split_special_, batch);
+    WordBatch batch(tokenizer_.bpe(), parameters_);
+    tokenizer_.add(piece, first_gets_prefix_, split_special_, batch);
     batch.finish();
     out.append(batch.ids_of_piece(0));
     return kNowhere;
   }
 
-  const Pipeline& pipeline_;
-  Tuning tuning_;
+  const PieceTokenizer& tokenizer_;
+  Parameters parameters_;
   Table<Line> lines_;
-  PieceTable backing_;  // Also has the pieces that lost their line or do not fit one. Emptied when full.
+  PieceTable second_cache_;  // Also has the pieces that were evicted or do not fit a line. Emptied when full.
   WordBatch batch_;
 
   bool split_special_ = false;
-  bool first_is_apart_ =
+  bool first_gets_prefix_ =
       false;  // The block's first piece may get a "▁" that the same text elsewhere does not.
   char padded_[kBlock + 2 * Cuts::kMargin] = {};
   uint16_t edges_[kBlock + Cuts::kMargin] = {};  // Piece i runs from edges_[i] to edges_[i + 1].
-  Line* homes_[kBlock];                          // Each piece's line.
+  Line* piece_lines_[kBlock];                    // Each piece's cache line.
   Id hits_[kBlock * Line::kIds + 1];             // The ids of the pieces that were in their lines.
-  Gap gaps_[kBlock];                             // Where the others belong.
+  Gap gaps_[kBlock];                             // Where the ids of the misses go.
   std::vector<Miss> misses_;                     // One for each gap.
   uint16_t recent_misses_[1024] = {};
 };

@@ -4,7 +4,7 @@
 
 #include <charconv>
 
-#include "recipe.h"
+#include "config.h"
 #include "utf8.h"
 
 namespace tokend {

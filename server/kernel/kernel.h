@@ -20,17 +20,18 @@ struct EncodeOptions {
 
 class Kernel {
  public:
-  Kernel(const Recipe& recipe, const Tuning& tuning) : Kernel(recipe, tuning, Vocabulary(recipe)) {}
+  Kernel(const Config& config, const Parameters& parameters)
+      : Kernel(config, parameters, Vocabulary(config)) {}
 
-  const Spellings& spellings() const { return spellings_; }
+  const TokenStrings& token_strings() const { return token_strings_; }
   const Decoder& decoder() const { return decoder_; }
-  bool vectorised() const { return pipeline_.cuts().vectorised(); }
+  bool vectorised() const { return tokenizer_.cuts().vectorised(); }
 
   // Appends the text's ids. Returns the offset of its first invalid character, or kNowhere.
   size_t encode(Text text, const EncodeOptions& options, Buffer<Id>& out) {
     if (options.add_special_tokens) out.append(prefix_ids_);
-    size_t threads = std::min(options.threads, text.size() / (2 * tuning_.share_bytes));
-    size_t invalid = threads > 1 ? encode_spread(text, options.split_special_tokens, threads, out)
+    size_t threads = std::min(options.threads, text.size() / (2 * parameters_.chunk_bytes));
+    size_t invalid = threads > 1 ? encode_parallel(text, options.split_special_tokens, threads, out)
                                  : Lease(*this)->encode(text, true, options.split_special_tokens, out);
     if (options.add_special_tokens) out.append(suffix_ids_);
     return invalid;
@@ -47,7 +48,8 @@ class Kernel {
   // Threads beyond this many at once get a small cache that lasts for one text.
   static constexpr size_t kKeptEncoders = 3, kSmallCacheDivisor = 16;
 
-  // Lends the encoder that was used last. Its cache is the warmest, whichever thread warmed it.
+  // Borrows the most recently used encoder from the pool. Its cache is the warmest, whichever thread warmed
+  // it.
   class Lease {
    public:
     explicit Lease(Kernel& kernel) : kernel_(kernel) {
@@ -57,12 +59,12 @@ class Kernel {
         kernel.idle_.pop_back();
         return;
       }
-      Tuning tuning = kernel.tuning_;
+      Parameters parameters = kernel.parameters_;
       is_kept_ = kernel.kept_ < kKeptEncoders;
       kernel.kept_ += is_kept_;
       lock.unlock();
-      if (!is_kept_) tuning.cache_bytes /= kSmallCacheDivisor;
-      encoder_ = std::make_unique<Encoder>(kernel.pipeline_, tuning);
+      if (!is_kept_) parameters.cache_bytes /= kSmallCacheDivisor;
+      encoder_ = std::make_unique<Encoder>(kernel.tokenizer_, parameters);
     }
     ~Lease() {
       std::lock_guard lock(kernel_.mutex_);
@@ -81,57 +83,57 @@ class Kernel {
     bool is_kept_ = true;
   };
 
-  Kernel(const Recipe& recipe, const Tuning& tuning, Vocabulary&& vocabulary)
-      : tuning_(tuning),
-        pipeline_(recipe, vocabulary, tuning),
-        spellings_(with_added_tokens(std::move(vocabulary.tokens), recipe)),
-        decoder_(recipe, spellings_),
-        prefix_ids_(recipe.prefix_ids),
-        suffix_ids_(recipe.suffix_ids) {
-    tuning_.share_bytes = std::max<size_t>(tuning.share_bytes, 1);
+  Kernel(const Config& config, const Parameters& parameters, Vocabulary&& vocabulary)
+      : parameters_(parameters),
+        tokenizer_(config, vocabulary, parameters),
+        token_strings_(with_added_tokens(std::move(vocabulary.tokens), config)),
+        decoder_(config, token_strings_),
+        prefix_ids_(config.prefix_ids),
+        suffix_ids_(config.suffix_ids) {
+    parameters_.chunk_bytes = std::max<size_t>(parameters.chunk_bytes, 1);
     idle_.reserve(kKeptEncoders);
   }
 
-  static Spellings with_added_tokens(Spellings spellings, const Recipe& recipe) {
-    for (const AddedToken& token : recipe.added_tokens) spellings.set(token.id, token.text);
-    return spellings;
+  static TokenStrings with_added_tokens(TokenStrings token_strings, const Config& config) {
+    for (const AddedToken& token : config.added_tokens) token_strings.set(token.id, token.text);
+    return token_strings;
   }
 
-  // Threads take small shares as they go, so that one with a cold cache or a busy core holds nobody up.
-  size_t encode_spread(Text text, bool split_special, size_t threads, Buffer<Id>& out) {
+  // Threads take small chunks as they go, so that one with a cold cache or a busy core delays no other.
+  size_t encode_parallel(Text text, bool split_special, size_t threads, Buffer<Id>& out) {
     std::vector<size_t> edges = {0};
     while (edges.back() < text.size())
-      edges.push_back(pipeline_.cuts().next(text, edges.back() + tuning_.share_bytes));
-    const size_t shares = edges.size() - 1;
-    std::vector<Buffer<Id>> ids(shares);
-    std::vector<size_t> invalid(shares);
+      edges.push_back(tokenizer_.cuts().next(text, edges.back() + parameters_.chunk_bytes));
+    const size_t chunks = edges.size() - 1;
+    std::vector<Buffer<Id>> ids(chunks);
+    std::vector<size_t> invalid(chunks);
     std::atomic<size_t> taken = 0;
     auto work = [&](Lease encoder) {
-      for (size_t i; (i = taken++) < shares;)
+      for (size_t i; (i = taken++) < chunks;)
         invalid[i] =
             encoder->encode(text.substr(edges[i], edges[i + 1] - edges[i]), i == 0, split_special, ids[i]);
     };
 
     std::vector<std::future<void>> others;
     try {
-      while (others.size() + 1 < std::min(threads, shares))
+      while (others.size() + 1 < std::min(threads, chunks))
         others.push_back(std::async(std::launch::async, [&] { work(Lease(*this)); }));
     } catch (const std::system_error&) {
-      // The system has no more threads to give, so those that started do it all.
+      // No more threads can be created, so those that started take every chunk.
     }
     work(Lease(*this));
     for (auto& other : others) other.get();
 
-    for (size_t i = 0; i < shares; ++i) {
+    for (size_t i = 0; i < chunks; ++i) {
       if (invalid[i] != kNowhere) return edges[i] + invalid[i];
       out.append(ids[i].from(0));
     }
     return kNowhere;
   }
 
-  Tuning tuning_;
-  const Pipeline pipeline_;
-  const Spellings spellings_;
+  Parameters parameters_;
+  const PieceTokenizer tokenizer_;
+  const TokenStrings token_strings_;
   const Decoder decoder_;
   const std::vector<Id> prefix_ids_, suffix_ids_;
 

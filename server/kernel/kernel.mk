@@ -38,4 +38,4 @@ test-sanitized: | $(VENV_READY) ## Test the kernel under ASan and UBSan
 	export PYTHONPATH=$(KERNEL_BUILD) ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" && \
 	$(PYTHON) -c "from tokend.text.kernel import _native as n; assert '$(KERNEL_BUILD)' in n.__file__" && \
-	$(PYTHON) -m pytest -q --capture=sys tests/text/kernel -k "not gemma3 and not corpus and not install"
+	$(PYTHON) -m pytest -q --capture=sys tests/text/kernel -k "not gemma and not corpus and not install"

@@ -1,12 +1,12 @@
 // The first cache: a short piece and its ids in one line of the processor's own cache.
 //
-// It is direct-mapped, and the newest piece wins its line. Pieces are read with wide loads, so each must
-// have 8 readable bytes before its start and 32 after it.
+// It is direct-mapped, and a new piece evicts the one in its line. Pieces are read with wide loads, so each
+// must have 8 readable bytes before its start and 32 after it.
 #pragma once
 
 #include <array>
 
-#include "recipe.h"
+#include "config.h"
 #include "utf8.h"
 
 #if defined(__SSE2__)

@@ -22,8 +22,8 @@ class PairTable {
   };
 
  public:
-  // A lookup whose memory is on its way.
-  struct Query {
+  // A lookup whose bucket has been prefetched.
+  struct PendingLookup {
     uint64_t key;
     const Bucket* bucket;
   };
@@ -38,16 +38,16 @@ class PairTable {
         if (!entry) return void(entry = key | merged);
   }
 
-  Query ask(Symbol left, Symbol right) const {
+  PendingLookup prefetch_pair(Symbol left, Symbol right) const {
     uint64_t key = key_of(left, right);
     const Bucket* bucket = &buckets_[home(key)];
     prefetch(bucket);
     return {key, bucket};
   }
 
-  // The answer is as good as random, so it is worked out without branching on it.
-  uint64_t answer(Query query) const {
-    for (auto [key, bucket] = query;; bucket = &buckets_[after(bucket - buckets_.data())]) {
+  // The result is unpredictable, so it is computed without branches.
+  uint64_t look_up(PendingLookup pending) const {
+    for (auto [key, bucket] = pending;; bucket = &buckets_[after(bucket - buckets_.data())]) {
       auto& [a, b, c, d] = bucket->entries;
       uint64_t merged = lower(lower(lower(a ^ key, b ^ key), lower(c ^ key, d ^ key)), kNoSymbol);
       if (!(d & -uint64_t(merged == kNoSymbol))) [[likely]]
@@ -72,19 +72,19 @@ struct Token {
   uint32_t length;  // In input symbols.
 };
 
-// Merges one run of symbols, a step at a time. Each step ends by asking for the memory that the next one
+// Merges one run of symbols, a step at a time. Each step ends by prefetching the memory that the next one
 // reads, so a caller that steps several in turn seldom waits.
-class Merging {
+class Merger {
  public:
   // `symbols` must not be empty.
   void start(const PairTable& pairs, std::span<const Symbol> symbols) {
     const uint32_t size = size_ = symbols.size();
-    if (nodes_.size() <= size) nodes_.resize(size + 1), bids_.resize(2 * size + 2 * kFanOut);
+    if (nodes_.size() <= size) nodes_.resize(size + 1), keys_.resize(2 * size + 2 * kFanOut);
     Node* nodes = nodes_.data();
     // The node past the end is also the one before the start. It merges with nothing.
     nodes[size].symbol = kNoSymbol;
     for (uint32_t at = 0; at + 1 < size; ++at)
-      nodes[at] = {pairs.ask(symbols[at], symbols[at + 1]), symbols[at], at - 1, at + 1};
+      nodes[at] = {pairs.prefetch_pair(symbols[at], symbols[at + 1]), symbols[at], at - 1, at + 1};
     nodes[size - 1] = {{}, symbols.back(), size - 2, size};
     nodes[0].previous = size;
     at_ = kNotBegun;
@@ -98,8 +98,8 @@ class Merging {
     Node* nodes = nodes_.data();
     uint32_t at = uint32_t(best), gone = nodes[at].next, next = nodes[gone].next;
     nodes[at].symbol = merged, nodes[at].next = next, nodes[next].previous = at;
-    with_previous_ = pairs.ask(nodes[nodes[at].previous].symbol, merged);
-    with_next_ = pairs.ask(merged, nodes[next].symbol);
+    with_previous_ = pairs.prefetch_pair(nodes[nodes[at].previous].symbol, merged);
+    with_next_ = pairs.prefetch_pair(merged, nodes[next].symbol);
     at_ = at, gone_ = gone;
     return true;
   }
@@ -113,42 +113,42 @@ class Merging {
  private:
   static constexpr uint32_t kNotBegun = ~0u;
   static constexpr size_t kFanOut = 8;
-  static constexpr uint64_t kNoBid = ~0ull;
+  static constexpr uint64_t kNoKey = ~0ull;
 
   struct Node {
-    PairTable::Query first_pair;
+    PairTable::PendingLookup first_pair;
     Symbol symbol;
     uint32_t previous, next;
   };
 
-  static uint64_t bid(uint64_t merged, uint32_t at) { return merged << 32 | at; }
+  static uint64_t rank_key(uint64_t merged, uint32_t at) { return merged << 32 | at; }
   static size_t groups_for(size_t count) { return (count + kFanOut - 1) / kFanOut; }
   static uint64_t best_of_group(const uint64_t* b) {
     return lower(lower(lower(b[0], b[1]), lower(b[2], b[3])), lower(lower(b[4], b[5]), lower(b[6], b[7])));
   }
 
   uint64_t rank_all_pairs(const PairTable& pairs) {
-    uint64_t* level = bids_.data();
+    uint64_t* level = keys_.data();
     const size_t size = size_;
-    for (size_t at = 0; at + 1 < size; ++at) level[at] = bid(pairs.answer(nodes_[at].first_pair), at);
-    level[size - 1] = kNoBid;
+    for (size_t at = 0; at + 1 < size; ++at) level[at] = rank_key(pairs.look_up(nodes_[at].first_pair), at);
+    level[size - 1] = kNoKey;
     for (size_t count = size;; count = groups_for(count), level += count * kFanOut) {
-      std::fill_n(level + count, kFanOut, kNoBid);
+      std::fill_n(level + count, kFanOut, kNoKey);
       if (count <= kFanOut) return best_after_changes(0, size - 1);
     }
   }
 
   uint64_t rank_new_pairs(const PairTable& pairs) {
     uint32_t at = at_, gone = gone_, previous = nodes_[at].previous & -(at != 0);
-    uint64_t* bids = bids_.data();
-    bids[previous] = bid(pairs.answer(with_previous_), previous);
-    bids[at] = bid(pairs.answer(with_next_), at);
-    bids[gone] = kNoBid;
+    uint64_t* keys = keys_.data();
+    keys[previous] = rank_key(pairs.look_up(with_previous_), previous);
+    keys[at] = rank_key(pairs.look_up(with_next_), at);
+    keys[gone] = kNoKey;
     return best_after_changes(previous, gone);
   }
 
   uint64_t best_after_changes(size_t first, size_t last) {
-    uint64_t* level = bids_.data();
+    uint64_t* level = keys_.data();
     for (size_t count = size_; count > kFanOut;) {
       count = groups_for(count), first /= kFanOut, last /= kFanOut;
       uint64_t* above = level + count * kFanOut;
@@ -160,38 +160,38 @@ class Merging {
   }
 
   uint32_t size_ = 0, at_ = kNotBegun, gone_ = 0;
-  PairTable::Query with_previous_{}, with_next_{};
+  PairTable::PendingLookup with_previous_{}, with_next_{};
   std::vector<Node> nodes_;
-  // A tournament picks the next merge: a bid for each pair, then the best of every eight, and so on up.
-  // Unlike a heap, it has no branch that depends on the ranks.
-  std::vector<uint64_t> bids_;
+  // A tournament tree picks the next merge: a key (rank, position) for each pair, then the best of every
+  // eight, and so on up. Unlike a heap, it has no branch that depends on the ranks.
+  std::vector<uint64_t> keys_;
 };
 
-// Steps many short runs in turn, so that their waits for memory overlap.
-class MergingPool {
+// Interleaves many short runs, so that their cache misses overlap.
+class MergerBatch {
  public:
   bool full() const { return count_ == kSize; }
 
   void add(const PairTable& pairs, std::span<const Symbol> symbols, uint32_t label) {
-    mergings_[count_].start(pairs, symbols);
+    mergers_[count_].start(pairs, symbols);
     labels_[count_++] = label;
   }
 
-  // Merges all to the end, calls `visit(label, merging)` for each, and empties the pool.
+  // Merges all to the end, calls `visit(label, merging)` for each, and empties the batch.
   void finish(const PairTable& pairs, auto visit) {
     size_t count = std::exchange(count_, 0);
     uint8_t busy[kSize];
     std::iota(busy, busy + count, 0);
     for (size_t left = count; left;)
       for (size_t i = 0, round = std::exchange(left, 0); i < round; ++i)
-        busy[left] = busy[i], left += mergings_[busy[i]].step(pairs);
-    for (size_t i = 0; i < count; ++i) visit(labels_[i], mergings_[i]);
+        busy[left] = busy[i], left += mergers_[busy[i]].step(pairs);
+    for (size_t i = 0; i < count; ++i) visit(labels_[i], mergers_[i]);
   }
 
  private:
   static constexpr size_t kSize = 48;
 
-  Merging mergings_[kSize];
+  Merger mergers_[kSize];
   uint32_t labels_[kSize];
   size_t count_ = 0;
 };
@@ -200,9 +200,9 @@ class MergingPool {
 //
 // That is exact, because a sequence of tokens is the right one if and only if every two neighbours,
 // merged alone, come out as those two. So each window starts a little early. If its first token comes out
-// unchanged, the seam holds; if not, the window starts earlier still.
+// unchanged, the boundary is right; if not, the window starts earlier still.
 inline void merge_in_windows(const PairTable& pairs, std::span<const Symbol> symbols, size_t window,
-                             Merging& merging, std::vector<Token>& tokens) {
+                             Merger& merger, std::vector<Token>& tokens) {
   tokens.clear();
   for (size_t done = 0; done < symbols.size();) {
     size_t start = done, end;
@@ -214,12 +214,12 @@ inline void merge_in_windows(const PairTable& pairs, std::span<const Symbol> sym
       }
       // Going further forward than back pays for going back.
       end = std::min(symbols.size(), done + std::max(window, 4 * (done - start)));
-      merging.start(pairs, symbols.subspan(start, end - start));
-      while (merging.step(pairs)) {
+      merger.start(pairs, symbols.subspan(start, end - start));
+      while (merger.step(pairs)) {
       }
-      if (start == 0 || merging.first() == first) break;
+      if (start == 0 || merger.first() == first) break;
     }
-    merging.each_token([&](Token token) { tokens.push_back(token); });
+    merger.each_token([&](Token token) { tokens.push_back(token); });
     done = end;
   }
 }

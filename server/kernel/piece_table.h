@@ -1,7 +1,7 @@
 // A hash table of fixed size from text to ids.
 #pragma once
 
-#include "recipe.h"
+#include "config.h"
 #include "utf8.h"
 
 namespace tokend {

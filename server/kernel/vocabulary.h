@@ -1,4 +1,5 @@
-// The model's tokens and merges as the file lists them. Other tables are built from this, and then it goes.
+// The model's tokens and merges as the file lists them. Other tables are built from this, and then it is
+// freed.
 #pragma once
 
 #include "json_reader.h"
@@ -10,20 +11,20 @@ namespace tokend {
 inline constexpr int kSymbolBits = 21;
 inline constexpr Id kNoId = (1 << kSymbolBits) - 1;
 
-// The spelling of each id.
-class Spellings {
+// The string of each id.
+class TokenStrings {
  public:
   size_t size() const { return spans_.size(); }
   size_t bytes() const { return text_.size(); }
   bool has(size_t id) const { return id < size() && spans_[id].start != kAbsent; }
   Text operator[](Id id) const { return {text_.data() + spans_[id].start, spans_[id].size}; }
 
-  void set(Id id, Text spelling) {
-    if (id >= kNoId || bytes() + spelling.size() > 1 << 30) throw Unsupported("its vocabulary is too large");
-    if (first_invalid(spelling) != kNowhere) throw Unsupported("one of its tokens is not valid UTF-8");
+  void set(Id id, Text token) {
+    if (id >= kNoId || bytes() + token.size() > 1 << 30) throw Unsupported("its vocabulary is too large");
+    if (first_invalid(token) != kNowhere) throw Unsupported("one of its tokens is not valid UTF-8");
     if (id >= size()) spans_.resize(id + 1);
-    spans_[id] = {uint32_t(bytes()), uint32_t(spelling.size())};
-    text_.append(spelling);
+    spans_[id] = {uint32_t(bytes()), uint32_t(token.size())};
+    text_.append(token);
   }
 
  private:
@@ -42,9 +43,9 @@ class Vocabulary {
     Id left, right, result;
   };
 
-  explicit Vocabulary(const Recipe& recipe) {
-    read_tokens(JsonReader(recipe.vocab, "vocab"));
-    read_merges(JsonReader(recipe.merges, "merges"));
+  explicit Vocabulary(const Config& config) {
+    read_tokens(JsonReader(config.vocab, "vocab"));
+    read_merges(JsonReader(config.merges, "merges"));
     if (tokens.size() + merges.size() >= kNoId) throw Unsupported("its vocabulary is too large");
   }
 
@@ -53,7 +54,7 @@ class Vocabulary {
     return ids.empty() ? kNoId : ids[0];
   }
 
-  Spellings tokens;
+  TokenStrings tokens;
   std::vector<Merge> merges;  // By rank.
 
  private:

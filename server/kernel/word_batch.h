@@ -1,7 +1,7 @@
 // Runs BPE on many words together.
 //
 // The model's tables are far larger than a core's cache, and one word alone would spend most of its time
-// waiting for them. So each stage goes over the whole batch and asks for what the next stage will read.
+// waiting for them. So each stage goes over the whole batch and prefetches what the next stage will read.
 #pragma once
 
 #include "bpe.h"
@@ -10,8 +10,8 @@ namespace tokend {
 
 class WordBatch {
  public:
-  WordBatch(const Bpe& bpe, const Tuning& tuning)
-      : bpe_(bpe), window_(std::max<size_t>(tuning.merge_window, 1)) {}
+  WordBatch(const Bpe& bpe, const Parameters& parameters)
+      : bpe_(bpe), window_(std::max<size_t>(parameters.merge_window, 1)) {}
 
   void clear() { ids_.shorten(0), piece_edges_.resize(1); }
 
@@ -33,7 +33,7 @@ class WordBatch {
     for (const Item& item : items_) bpe_.whole_words().prefetch_record(item.hash);
     for (size_t i = 0; i < items_.size(); ++i)
       if (items_[i].word.size) encode_word(i);
-    finish_pool();
+    finish_mergers();
     for (const Item& item : items_) {
       ids_.append({found_.data() + item.ids.start, item.ids.size});
       if (item.ends_piece) piece_edges_.push_back(ids_.size());
@@ -76,14 +76,14 @@ class WordBatch {
       return;
     }
     symbols_.reserve(word.size());
-    bpe_.spell(word, symbols_);
+    bpe_.to_symbols(word, symbols_);
     if (symbols_.size() <= window_) {
-      pool_.add(bpe_.pairs(), symbols_, i);
-      if (pool_.full()) finish_pool();
+      mergers_.add(bpe_.pairs(), symbols_, i);
+      if (mergers_.full()) finish_mergers();
       return;
     }
     long_tokens_.reserve(symbols_.size());
-    merge_in_windows(bpe_.pairs(), symbols_, window_, long_merging_, long_tokens_);
+    merge_in_windows(bpe_.pairs(), symbols_, window_, long_merger_, long_tokens_);
     free_if_large(symbols_);
     item.ids = {found_.size(), long_tokens_.size()};
     found_.room(long_tokens_.size());
@@ -91,12 +91,11 @@ class WordBatch {
     free_if_large(long_tokens_);
   }
 
-  void finish_pool() {
+  void finish_mergers() {
     size_t first = found_.size();
-    pool_.finish(bpe_.pairs(), [&](size_t i, const Merging& merging) {
+    mergers_.finish(bpe_.pairs(), [&](size_t i, const Merger& merger) {
       size_t start = found_.size();
-      merging.each_token(
-          [&](Token token) { found_.push(token.symbol), prefetch(&bpe_.id_of(token.symbol)); });
+      merger.each_token([&](Token token) { found_.push(token.symbol), prefetch(&bpe_.id_of(token.symbol)); });
       items_[i].ids = {start, found_.size() - start};
     });
     for (size_t i = first; i < found_.size(); ++i) found_.data()[i] = bpe_.id_of(found_.data()[i]);
@@ -112,8 +111,8 @@ class WordBatch {
   std::vector<size_t> piece_edges_ = {0};
 
   std::vector<Symbol> symbols_;
-  MergingPool pool_;
-  Merging long_merging_;
+  MergerBatch mergers_;
+  Merger long_merger_;
   std::vector<Token> long_tokens_;
 };
 

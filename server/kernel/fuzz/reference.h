@@ -1,4 +1,4 @@
-// The plainest tokenizer that follows a Recipe: strings throughout, and no cuts, caches or windows.
+// The plainest tokenizer that follows a Config: strings throughout, and no cuts, caches or windows.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 namespace tokend {
 
 struct Reference {
-  Recipe recipe;
+  Config config;
   std::vector<std::string> tokens;  // The model's, by id.
   std::vector<std::pair<std::string, std::string>> merges;
 
@@ -43,22 +43,22 @@ struct Reference {
   Id id_of(Text token) const { return std::find(tokens.begin(), tokens.end(), token) - tokens.begin(); }
 
   std::vector<Id> encode(const std::string& text, bool split_special) const {
-    std::vector<Id> ids = recipe.prefix_ids;
+    std::vector<Id> ids = config.prefix_ids;
     split(text, false, split_special, ids, [&](std::string segment, bool first) {
-      if (recipe.prepend == Prepend::kNormalizer) segment.insert(0, kMetaspace);
-      if (recipe.normalizer_replaces) segment = replaced(segment, " ", kMetaspace);
+      if (config.prepend == Prepend::kNormalizer) segment.insert(0, kMetaspace);
+      if (config.normalizer_replaces) segment = replaced(segment, " ", kMetaspace);
       split(segment, true, split_special, ids, [&](std::string rest, bool also_first) {
         rest = replaced(rest, " ", kMetaspace);
-        bool prepends = recipe.prepend == Prepend::kEverySegment ||
-                        (recipe.prepend == Prepend::kFirstSegment && first && also_first);
+        bool prepends = config.prepend == Prepend::kEverySegment ||
+                        (config.prepend == Prepend::kFirstSegment && first && also_first);
         if (prepends && !rest.starts_with(kMetaspace)) rest.insert(0, kMetaspace);
         for (size_t end; !rest.empty(); rest.erase(0, end)) {
-          end = recipe.split_at_spaces ? rest.find(kMetaspace, 1) : kNowhere;
+          end = config.split_at_spaces ? rest.find(kMetaspace, 1) : kNowhere;
           merge(rest.substr(0, end), ids);
         }
       });
     });
-    ids.insert(ids.end(), recipe.suffix_ids.begin(), recipe.suffix_ids.end());
+    ids.insert(ids.end(), config.suffix_ids.begin(), config.suffix_ids.end());
     return ids;
   }
 
@@ -74,33 +74,33 @@ struct Reference {
     };
     for (Id id : ids) {
       const AddedToken* added = nullptr;
-      for (const AddedToken& token : recipe.added_tokens)
+      for (const AddedToken& token : config.added_tokens)
         if (token.id == id) added = &token;
       if (!added && id >= tokens.size()) return std::nullopt;
       if (added && added->special && skip_special) continue;
       const std::string& token = added ? added->text : tokens[id];
-      if (recipe.decode_bytes && token.starts_with("<0x")) {
+      if (config.decode_bytes && token.starts_with("<0x")) {
         bytes += char(std::stoi(token.substr(3, 2), nullptr, 16));
       } else {
         flush(), text += replaced(token, kMetaspace, " ");
       }
     }
     flush();
-    return recipe.strip_spaces && text.starts_with(' ') ? text.substr(1) : text;
+    return config.strip_spaces && text.starts_with(' ') ? text.substr(1) : text;
   }
 
  private:
   void split(const std::string& text, bool normalized, bool split_special, std::vector<Id>& ids,
              auto on_rest) const {
     auto is_word = [&](char32_t code) {
-      return std::count(recipe.word_characters.begin(), recipe.word_characters.end(), code);
+      return std::count(config.word_characters.begin(), config.word_characters.end(), code);
     };
     std::string pending;
     size_t done = 0;
     for (size_t at = 0; at < text.size();) {
       Text before = Text(text).substr(0, at), after = Text(text).substr(at);
       const AddedToken* match = nullptr;
-      for (const AddedToken& token : recipe.added_tokens)
+      for (const AddedToken& token : config.added_tokens)
         if (token.normalized == normalized && after.starts_with(token.text) &&
             (!match || token.text.size() > match->text.size()))
           match = &token;
@@ -133,10 +133,10 @@ struct Reference {
       character = word.substr(0, utf8_size(first_char(word)));
       if (id_of(character) < tokens.size()) {
         parts.emplace_back(character);
-      } else if (recipe.byte_fallback) {
+      } else if (config.byte_fallback) {
         for (uint8_t byte : character) parts.push_back(byte_token(byte));
-      } else if (!recipe.fuse_unk || parts.empty() || parts.back() != *recipe.unk_token) {
-        parts.push_back(*recipe.unk_token);
+      } else if (!config.fuse_unk || parts.empty() || parts.back() != *config.unk_token) {
+        parts.push_back(*config.unk_token);
       }
     }
     std::map<std::pair<Text, Text>, size_t> ranks;

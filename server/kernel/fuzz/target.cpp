@@ -25,7 +25,7 @@ std::string quoted(const std::string& token) {
 
 // `below(n)` makes each choice.
 void draw_model(Reference& reference, auto below) {
-  Recipe& recipe = reference.recipe;
+  Config& config = reference.config;
   auto& tokens = reference.tokens;
   auto& merges = reference.merges;
   tokens.assign(kCharacters.begin(), kCharacters.begin() + 2 + below(7));
@@ -48,33 +48,33 @@ void draw_model(Reference& reference, auto below) {
     size_t a = below(merges.size()), b = below(merges.size());
     std::swap(merges[a], merges[b]);
   }
-  recipe.byte_fallback = below(2), recipe.fuse_unk = below(2);
-  recipe.unk_token = tokens.emplace_back("[unk]");
-  for (int byte = 0; recipe.byte_fallback && byte < 256; ++byte)
+  config.byte_fallback = below(2), config.fuse_unk = below(2);
+  config.unk_token = tokens.emplace_back("[unk]");
+  for (int byte = 0; config.byte_fallback && byte < 256; ++byte)
     tokens.push_back(Reference::byte_token(byte));
 }
 
 void draw_pipeline(Reference& reference, auto below) {
-  Recipe& recipe = reference.recipe;
-  recipe.prepend = below(2) ? Prepend(below(4)) : Prepend::kNever;
-  recipe.normalizer_replaces =
-      recipe.prepend == Prepend::kNormalizer || (recipe.prepend == Prepend::kNever && below(4));
-  recipe.split_at_spaces = !recipe.normalizer_replaces && below(2);
-  recipe.word_characters = {U'a', U'b', U'é', U'語'};
-  recipe.prefix_ids.resize(below(2)), recipe.suffix_ids.resize(below(2));
-  recipe.decode_bytes = below(4), recipe.strip_spaces = below(2);
+  Config& config = reference.config;
+  config.prepend = below(2) ? Prepend(below(4)) : Prepend::kNever;
+  config.normalizer_replaces =
+      config.prepend == Prepend::kNormalizer || (config.prepend == Prepend::kNever && below(4));
+  config.split_at_spaces = !config.normalizer_replaces && below(2);
+  config.word_characters = {U'a', U'b', U'é', U'語'};
+  config.prefix_ids.resize(below(2)), config.suffix_ids.resize(below(2));
+  config.decode_bytes = below(4), config.strip_spaces = below(2);
   for (size_t count = below(5); count--;) {
-    AddedToken token{Id(reference.tokens.size() + recipe.added_tokens.size())};
+    AddedToken token{Id(reference.tokens.size() + config.added_tokens.size())};
     for (size_t size = 1 + below(3); size--;)
       token.text += below(8) ? kCharacters[below(kCharacters.size())] : " ";
     for (bool* flag : {&token.special, &token.normalized, &token.lstrip, &token.rstrip, &token.single_word})
       *flag = below(5) == 4;
-    if (token.normalized && recipe.prepend == Prepend::kNormalizer) token.text.insert(0, kMetaspace);
-    if (token.normalized && recipe.normalizer_replaces)
+    if (token.normalized && config.prepend == Prepend::kNormalizer) token.text.insert(0, kMetaspace);
+    if (token.normalized && config.normalizer_replaces)
       token.text = Reference::replaced(token.text, " ", kMetaspace);
     auto same_text = [&](const AddedToken& other) { return other.text == token.text; };
-    if (std::none_of(recipe.added_tokens.begin(), recipe.added_tokens.end(), same_text))
-      recipe.added_tokens.push_back(token);
+    if (std::none_of(config.added_tokens.begin(), config.added_tokens.end(), same_text))
+      config.added_tokens.push_back(token);
   }
 }
 
@@ -87,10 +87,10 @@ struct Subject {
       vocab += (id ? "," : "") + quoted(reference.tokens[id]) + ":" + std::to_string(id);
     for (auto& [left, right] : reference.merges)
       merges += (merges.empty() ? "[" : ",[") + quoted(left) + "," + quoted(right) + "]";
-    Recipe recipe = reference.recipe;
-    recipe.vocab = vocab = "{" + vocab + "}", recipe.merges = merges = "[" + merges + "]";
-    Tuning tuning{size_t(128) << below(8), size_t(1) << below(8), 1 + below(64), bool(below(2))};
-    kernel = std::make_unique<Kernel>(recipe, tuning);
+    Config config = reference.config;
+    config.vocab = vocab = "{" + vocab + "}", config.merges = merges = "[" + merges + "]";
+    Parameters parameters{size_t(128) << below(8), size_t(1) << below(8), 1 + below(64), bool(below(2))};
+    kernel = std::make_unique<Kernel>(config, parameters);
   }
 
   Reference reference;
@@ -137,7 +137,7 @@ void check_encode(Subject& subject, const std::string& text, size_t threads) {
 
 void check_decode(Subject& subject, Text input) {
   std::vector<Id> ids;
-  size_t size = subject.kernel->spellings().size();
+  size_t size = subject.kernel->token_strings().size();
   // Even bytes count from the first id, and odd ones from the last.
   for (uint8_t byte : input)
     ids.push_back(byte == 0xFF ? size << input.size() % 24
@@ -158,10 +158,10 @@ void check_decode(Subject& subject, Text input) {
 void check_json(FuzzedDataProvider& input) {
   std::string vocab = R"({"▁":0,"[unk]":1,"a":2,"aa":3)" + input.ConsumeRandomLengthString();
   std::string merges = "[" + input.ConsumeRandomLengthString();
-  Recipe recipe{vocab, merges};
-  recipe.unk_token = "[unk]";
+  Config config{vocab, merges};
+  config.unk_token = "[unk]";
   try {
-    Kernel kernel(recipe, {.cache_bytes = 256});
+    Kernel kernel(config, {.cache_bytes = 256});
     Buffer<Id> ids;
     Buffer<char> text;
     if (kernel.encode(input.ConsumeRemainingBytesAsString(), {}, ids) != kNowhere) return;

@@ -7,8 +7,8 @@ from tokend.errors import StartupError
 from tokend.text.engine import Engine, Unsupported
 from tokend.text.engine_probe import check_agreement
 from tokend.text.fastokens.engine import FastokensEngine
+from tokend.text.kernel.config import read_config
 from tokend.text.kernel.engine import KernelEngine
-from tokend.text.kernel.recipe import read_recipe
 from tokend.text.library import LibraryEngine
 from tokend.text.spec import Spec
 
@@ -21,7 +21,7 @@ class Candidate(Engine, Protocol):
 
 # Each raises Unsupported for a model that it cannot serve exactly.
 _CANDIDATES: dict[str, Callable[[Spec, LibraryEngine], Candidate]] = {
-    "kernel": lambda spec, library: KernelEngine(read_recipe(spec, library)),
+    "kernel": lambda spec, library: KernelEngine(read_config(spec, library)),
     "fastokens": FastokensEngine,
 }
 

@@ -6,8 +6,8 @@ from itertools import product
 
 from tests.tokenizer_files import folder
 from tokend.text.engine import view_ids
+from tokend.text.kernel.config import read_config
 from tokend.text.kernel.engine import KernelEngine
-from tokend.text.kernel.recipe import read_recipe
 from tokend.text.library import LibraryEngine
 from tokend.text.sources import TOKENIZER, read_files
 from tokend.text.spec import Spec
@@ -19,9 +19,9 @@ BYTE_FALLBACK = {"type": "ByteFallback"}
 FUSE = {"type": "Fuse"}
 STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
-# Caches that evict and collide all the time, seams every few characters, and the portable scan.
-CRAMPED = {"cache_bytes": 512, "merge_window": 3, "share_bytes": 16, "vectorised": False}
-TUNINGS = {"usual": {}, "portable": {"vectorised": False}, "cramped": CRAMPED}
+# Caches that evict and collide all the time, window boundaries every few characters, and the portable scan.
+TINY = {"cache_bytes": 512, "merge_window": 3, "chunk_bytes": 16, "vectorised": False}
+PARAMETERS = {"usual": {}, "portable": {"vectorised": False}, "tiny": TINY}
 
 
 def decoders(*steps):
@@ -58,19 +58,19 @@ def load(tokenizer):
 
 @functools.cache
 def real(name):
-    """The recipe and the library engine of a real tokenizer."""
+    """The config and the library engine of a real tokenizer."""
     spec = Spec.parse(read_files(str(folder(name))))
     library = LibraryEngine(spec)
-    return read_recipe(spec, library), library
+    return read_config(spec, library), library
 
 
 @functools.cache
-def _built(name, tuning):
-    return KernelEngine(real(name)[0], **TUNINGS[tuning])
+def _built(name, parameters):
+    return KernelEngine(real(name)[0], **PARAMETERS[parameters])
 
 
-def real_kernel(name, tuning="usual"):
-    return _built(name, tuning)
+def real_kernel(name, parameters="usual"):
+    return _built(name, parameters)
 
 
 def encode(engine, texts, add=False, split=False, threads=1):

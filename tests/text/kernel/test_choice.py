@@ -25,8 +25,8 @@ from tokend.errors import StartupError
 from tokend.text.engine import Unsupported, pack_ids
 from tokend.text.engine_choice import choose_engine
 from tokend.text.engine_probe import check_agreement
+from tokend.text.kernel.config import read_config
 from tokend.text.kernel.engine import KernelEngine
-from tokend.text.kernel.recipe import read_recipe
 from tokend.text.loading import load_model
 
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
@@ -37,7 +37,7 @@ def engines(tokenizer):
     return choose_engine(spec, library, "kernel")[0], library
 
 
-@pytest.mark.parametrize("name", ["demo", "mistral", "gemma3"])
+@pytest.mark.parametrize("name", ["demo", "mistral", "gemma4"])
 def test_the_family_gets_the_kernel(name):
     assert model(name).engine.name == "kernel"
 
@@ -111,7 +111,7 @@ def test_a_missing_extension_is_the_reason(monkeypatch):
 def test_the_probe_catches_a_kernel_that_differs(mistake, found_in):
     spec, library = load(tokenizer_json(merges=[("a", "b")]))
     with pytest.raises(Unsupported, match=found_in):
-        check_agreement(KernelEngine(dataclasses.replace(read_recipe(spec, library), **mistake)), library)
+        check_agreement(KernelEngine(dataclasses.replace(read_config(spec, library), **mistake)), library)
 
 
 @pytest.mark.parametrize(
@@ -130,9 +130,9 @@ def test_the_probe_catches_a_kernel_that_differs(mistake, found_in):
     ],
 )
 def test_malformed_tables_are_refused(damage):
-    recipe = read_recipe(*load(tokenizer_json(merges=[("a", "b")])))
+    config = read_config(*load(tokenizer_json(merges=[("a", "b")])))
     with pytest.raises(Unsupported):
-        KernelEngine(dataclasses.replace(recipe, **damage))
+        KernelEngine(dataclasses.replace(config, **damage))
 
 
 def test_a_gap_in_the_ids_is_unknown():

@@ -7,12 +7,12 @@ import pytest
 from tests.text.kernel.engines import (
     BYTE_FALLBACK,
     BYTE_TOKENS,
-    CRAMPED,
     FUSE,
     PREPEND,
     REPLACE,
     RESTORE,
     STRIP,
+    TINY,
     assert_same_ids,
     assert_same_text,
     decoders,
@@ -20,8 +20,8 @@ from tests.text.kernel.engines import (
     tokenizer_json,
 )
 from tokend.text.engine import pack_ids
+from tokend.text.kernel.config import read_config
 from tokend.text.kernel.engine import KernelEngine
-from tokend.text.kernel.recipe import read_recipe
 
 # "é" and "\u08e9" share a slot in the table of cuts.
 CHARACTERS = "abc<>_1\n\t\0é\u08e9\u3000語😀"
@@ -95,9 +95,9 @@ def check_one(seed, spacing):
         pack_ids(rng.choice(rng.choice([ids, range(library.vocab_size + 1)])) for _ in range(size))
         for size in range(20)
     ]
-    recipe = read_recipe(spec, library)
-    for tuning, threads in (({"cache_bytes": 1 << 16}, 1), (CRAMPED, rng.choice([1, 1, 1, 3]))):
-        kernel = KernelEngine(recipe, **tuning)
+    config = read_config(spec, library)
+    for parameters, threads in (({"cache_bytes": 1 << 16}, 1), (TINY, rng.choice([1, 1, 1, 3]))):
+        kernel = KernelEngine(config, **parameters)
         assert_same_ids(kernel, library, texts, threads, flags=[(True, False), (False, True), (False, False)])
     assert_same_text(kernel, library, sequences)
 

@@ -3,32 +3,24 @@ import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.text.kernel.engines import (
-    BYTE_FALLBACK,
-    FUSE,
-    RESTORE,
-    STRIP,
     assert_same_ids,
     assert_same_text,
-    decoders,
     encode,
     real,
     real_kernel,
 )
-from tests.tokenizer_files import corpus, folder
+from tests.tokenizer_files import corpus
 from tokend.text.engine import pack_ids
-from tokend.text.engine_choice import choose_engine
 from tokend.text.kernel.engine import KernelEngine
-from tokend.text.library import LibraryEngine
-from tokend.text.sources import TOKENIZER
-from tokend.text.spec import Spec, parse_object
 
-each_model = pytest.mark.parametrize("name", ["demo", "mistral", "gemma3"])
+each_model = pytest.mark.parametrize("name", ["demo", "mistral", "gemma4"])
+# Gemma 3 has the merges of Gemma 4, and 6,415 added tokens.
+with_gemma3 = pytest.mark.parametrize("name", ["demo", "mistral", "gemma4", "gemma3"])
 PLAIN = [(True, False)]
 AWKWARD = [
     *" ▁\n\t\r\0<>/a1é語😀\u0301\xa0\u3000\ufeff\U0010ffff",
@@ -41,6 +33,9 @@ AWKWARD = [
         "</s>",
         "<bos>",
         "<end_of_turn>",
+        "<turn|>",
+        "<|turn",
+        '<|"|>',
         "<unused1",
         "<0x41>",
         " the",
@@ -53,11 +48,14 @@ awkward_text = st.lists(st.sampled_from(AWKWARD) | st.text(max_size=4), max_size
 @pytest.mark.parametrize(
     ("name", "text", "ids"),
     [
+        # Gemma 4's post-processor adds no BOS.
+        ("gemma4", "Hello world", [9259, 1902]),
+        ("gemma4", "", []),
+        ("gemma4", "<|turn>user\n", [105, 2364, 107]),
+        ("gemma4", "a\n\n\nb", [236746, 109, 236763]),
+        ("gemma4", "a> </b", [236746, 107068, 236763]),
+        ("gemma4", "a  b   c", [236746, 138, 236763, 139, 236755]),
         ("gemma3", "Hello world", [2, 9259, 1902]),
-        ("gemma3", "", [2]),
-        ("gemma3", "a\n\n\nb", [2, 236746, 109, 236763]),
-        ("gemma3", "a> </b", [2, 236746, 107068, 236763]),
-        ("gemma3", "a  b   c", [2, 236746, 138, 236763, 139, 236755]),
         ("mistral", "hello", [1, 6312, 28709]),
         ("mistral", " hello", [1, 28705, 6312, 28709]),
         ("mistral", "", [1]),
@@ -80,15 +78,15 @@ def test_corpus(name, kind):
     assert_same_ids(portable, kernel, texts, flags=PLAIN)
 
 
-@each_model
+@with_gemma3
 @settings(max_examples=150)
 @given(texts=st.lists(awkward_text, max_size=6))
 def test_awkward_text(name, texts):
-    for tuning in ("usual", "cramped"):
-        assert_same_ids(real_kernel(name, tuning), real(name)[1], texts, threads=2)
+    for parameters in ("usual", "tiny"):
+        assert_same_ids(real_kernel(name, parameters), real(name)[1], texts, threads=2)
 
 
-@each_model
+@with_gemma3
 def test_every_depth_of_indentation(name):
     texts = [
         f"{before}{' ' * depth}{after}"
@@ -96,8 +94,8 @@ def test_every_depth_of_indentation(name):
         for before in ("", ">", "▁", "\n")
         for after in ("", "return", "</", "▁x", "語")
     ]
-    for tuning in ("usual", "cramped"):
-        assert_same_ids(real_kernel(name, tuning), real(name)[1], texts, flags=PLAIN)
+    for parameters in ("usual", "tiny"):
+        assert_same_ids(real_kernel(name, parameters), real(name)[1], texts, flags=PLAIN)
 
 
 @each_model
@@ -111,7 +109,7 @@ def test_text_with_few_cuts(name):
     assert_same_ids(real_kernel(name), real(name)[1], [f"x {text} y" for text in texts] + texts, flags=PLAIN)
 
 
-@each_model
+@with_gemma3
 def test_a_piece_with_more_words_and_tokens_than_a_batch(name):
     texts = [unit * count for unit in ("<b>", "<s>", "<b>ab", "<bos>") for count in (255, 256, 257, 700)]
     assert_same_ids(real_kernel(name), real(name)[1], texts)
@@ -119,11 +117,11 @@ def test_a_piece_with_more_words_and_tokens_than_a_batch(name):
 
 @each_model
 def test_characters_across_the_end_of_a_block(name):
-    texts = ["a " * 4080 + "b" * shift + " 日本語😀é    x<end_of_turn></s>\n\ny" for shift in range(40)]
+    texts = ["a " * 4080 + "b" * shift + " 日本語😀é    x<turn|></s>\n\ny" for shift in range(40)]
     assert_same_ids(real_kernel(name), real(name)[1], texts)
 
 
-@each_model
+@with_gemma3
 def test_every_id_is_spelled_and_decoded_as_by_the_library(name):
     kernel, library = real_kernel(name), real(name)[1]
     ids = range(library.vocab_size)
@@ -159,14 +157,14 @@ def test_invalid_utf8_fails_alone_and_names_its_position(name):
         for fault in faults
         for text in (before + fault, before, before + fault + b" and \xfe")
     ]
-    for tuning in ("usual", "cramped"):
-        assert_same_ids(real_kernel(name, tuning), real(name)[1], texts, threads=3, flags=PLAIN * 2)
+    for parameters in ("usual", "tiny"):
+        assert_same_ids(real_kernel(name, parameters), real(name)[1], texts, threads=3, flags=PLAIN * 2)
 
 
 @pytest.mark.parametrize("cache_bytes", [512, 1 << 20])
 def test_more_threads_than_caches(cache_bytes):
-    recipe, library = real("demo")
-    kernel, rng = KernelEngine(recipe, cache_bytes=cache_bytes, share_bytes=2000), random.Random(0)
+    config, library = real("demo")
+    kernel, rng = KernelEngine(config, cache_bytes=cache_bytes, chunk_bytes=2000), random.Random(0)
     texts = ["".join(rng.choices(AWKWARD, k=8000)) for _ in range(64)]
     with ThreadPoolExecutor(8) as pool:
         results = pool.map(lambda i: encode(kernel, [texts[i]], threads=1 + i % 3)[0], range(len(texts)))
@@ -174,8 +172,8 @@ def test_more_threads_than_caches(cache_bytes):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_can_spread_a_text():
-    kernel, text = real_kernel("demo", "cramped"), "Hello, world. " * 100
+def test_a_forked_child_can_encode_in_parallel():
+    kernel, text = real_kernel("demo", "tiny"), "Hello, world. " * 100
     expected = encode(kernel, [text], threads=2)
     if (child := os.fork()) == 0:
         try:
@@ -191,14 +189,3 @@ def test_misuse_raises():
         kernel.encode(["text"], add_special_tokens=True, split_special_tokens=False)
     with pytest.raises(ValueError, match="multiple of 4"):
         kernel.decode([b"\1\0\0"], skip_special_tokens=True)
-
-
-def test_gemma3_vocabulary_under_the_decoder_reported_for_gemma_4():
-    tokenizer = (folder("gemma3") / TOKENIZER).read_bytes()
-    sections = parse_object(tokenizer, TOKENIZER, msgspec.Raw)
-    sections["decoder"] = decoders(RESTORE, BYTE_FALLBACK, FUSE, STRIP)
-    spec = Spec.parse({TOKENIZER: msgspec.json.encode(sections)})
-    library = LibraryEngine(spec)
-    kernel, _ = choose_engine(spec, library, "kernel")
-    assert kernel.decode(encode(kernel, [" a b"]), skip_special_tokens=True) == [b"a b"]
-    assert_same_text(kernel, library, encode(kernel, [a + b for a in AWKWARD for b in AWKWARD], add=True))

@@ -1,18 +1,18 @@
 from collections.abc import Callable, Sequence
 
 from tokend.errors import InvalidInput
-from tokend.text.kernel.recipe import Recipe
+from tokend.text.kernel.config import Config
 
 class Unsupported(Exception): ...
 
 class Kernel:
     def __init__(
         self,
-        recipe: Recipe,
+        config: Config,
         *,
         cache_bytes: int = ...,
         merge_window: int = ...,
-        share_bytes: int = ...,
+        chunk_bytes: int = ...,
         vectorised: int = ...,
     ) -> None: ...
     @property

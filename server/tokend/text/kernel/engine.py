@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokend.errors import InvalidInput
 from tokend.text.engine import Unsupported, invalid_utf8, unknown_id
-from tokend.text.kernel.recipe import Recipe
+from tokend.text.kernel.config import Config
 
 
 class KernelEngine:
@@ -13,8 +13,8 @@ class KernelEngine:
     # Three encoders are kept, each with its cache.
     cache_bytes = 30 << 20
 
-    def __init__(self, recipe: Recipe, **tuning: int) -> None:
-        """`tuning` changes speed and memory, never a result: see Tuning in server/kernel/recipe.h."""
+    def __init__(self, config: Config, **parameters: int) -> None:
+        """`parameters` change speed and memory, never a result: see Parameters in server/kernel/config.h."""
         try:
             from tokend.text.kernel import _native
         except ImportError:
@@ -22,12 +22,12 @@ class KernelEngine:
                 "the kernel was not built; install a C++20 compiler, then install tokend again"
             ) from None
         try:
-            self._kernel = _native.Kernel(recipe, **tuning)
+            self._kernel = _native.Kernel(config, **parameters)
         except _native.Unsupported as error:
             raise Unsupported(str(error)) from None
         self.vocab_size = self._kernel.vocab_size
         self.vectorised = self._kernel.vectorised
-        self._longest_token = recipe.longest_token
+        self._longest_token = config.longest_token
 
     def memory_to_encode(self, size: int) -> int:
         # A text with no cut in it is held as symbols and as tokens. Others take half as much.

@@ -1,5 +1,5 @@
 // The library's stages in the library's order: added tokens, normalizer, normalized added tokens,
-// Metaspace, BPE. It takes any piece of valid text between two cuts, and remembers nothing.
+// Metaspace, BPE. It takes any piece of valid text between two cuts, and keeps no state.
 #pragma once
 
 #include "added_tokens.h"
@@ -7,25 +7,25 @@
 
 namespace tokend {
 
-class Pipeline {
+class PieceTokenizer {
  public:
-  Pipeline(const Recipe& recipe, const Vocabulary& vocabulary, const Tuning& tuning)
-      : cuts_(tuning.vectorised),
-        raw_tokens_(recipe, false, cuts_),
-        normalized_tokens_(recipe, true, cuts_),
-        bpe_(recipe, vocabulary, cuts_),
-        prepend_(recipe.prepend),
-        normalizer_replaces_(recipe.normalizer_replaces),
-        split_at_spaces_(recipe.split_at_spaces) {
-    if (leaves_spaces_alone(recipe))
+  PieceTokenizer(const Config& config, const Vocabulary& vocabulary, const Parameters& parameters)
+      : cuts_(parameters.vectorised),
+        raw_tokens_(config, false, cuts_),
+        normalized_tokens_(config, true, cuts_),
+        bpe_(config, vocabulary, cuts_),
+        prepend_(config.prepend),
+        normalizer_replaces_(config.normalizer_replaces),
+        split_at_spaces_(config.split_at_spaces) {
+    if (leaves_spaces_alone(config))
       for (size_t count = 2; count <= Cuts::kLongestSpaceRun; ++count)
         if (bpe_.spaces_stand_alone(count)) cuts_.allow_cut_after_spaces(count);
-    cuts_.seal();
+    cuts_.finalize();
   }
 
   const Cuts& cuts() const { return cuts_; }
   const Bpe& bpe() const { return bpe_; }
-  bool treats_start_apart() const { return prepend_ != Prepend::kNever; }
+  bool prepends_at_start() const { return prepend_ != Prepend::kNever; }
 
   // Adds a piece's tokens and words to a batch. Returns whether they depend on `split_special`.
   bool add(Text piece, bool starts_text, bool split_special, WordBatch& batch) const {
@@ -50,13 +50,13 @@ class Pipeline {
   static bool starts_with_space(Text text) { return text.starts_with(' ') || text.starts_with(kMetaspace); }
 
   // Whether every run of spaces reaches the model as it stands in the text, and matters to no other stage.
-  static bool leaves_spaces_alone(const Recipe& recipe) {
+  static bool leaves_spaces_alone(const Config& config) {
     auto involves_spaces = [](const AddedToken& token) {
       return token.lstrip || token.rstrip || token.single_word || token.text.find(' ') != kNowhere ||
              (token.normalized && token.text.find(kMetaspace) != kNowhere);
     };
-    return recipe.prepend == Prepend::kNever && !recipe.split_at_spaces &&
-           std::none_of(recipe.added_tokens.begin(), recipe.added_tokens.end(), involves_spaces);
+    return config.prepend == Prepend::kNever && !config.split_at_spaces &&
+           std::none_of(config.added_tokens.begin(), config.added_tokens.end(), involves_spaces);
   }
 
   Text normalize(Text segment, Place place, std::string& buffer) const {

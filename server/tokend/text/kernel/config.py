@@ -43,8 +43,8 @@ _STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """server/kernel/recipe.h explains each field."""
+class Config:
+    """server/kernel/config.h explains each field but the last."""
 
     vocab: msgspec.Raw
     merges: msgspec.Raw
@@ -63,7 +63,7 @@ class Recipe:
     longest_token: int
 
 
-def read_recipe(spec: Spec, library: LibraryEngine) -> Recipe:
+def read_config(spec: Spec, library: LibraryEngine) -> Config:
     """The library has loaded the file already, so its sections are well formed."""
     pipeline, model = spec.pipeline, spec.pipeline["model"]
     if is_byte_level(pipeline):
@@ -78,7 +78,7 @@ def read_recipe(spec: Spec, library: LibraryEngine) -> Recipe:
     added_tokens = [
         msgspec.structs.replace(token, content=library.token(token.id)) for token in library.added_tokens
     ]
-    return Recipe(
+    return Config(
         vocab=spec.vocab,
         merges=spec.merges,
         added_tokens=added_tokens,

@@ -12,7 +12,7 @@ namespace tokend {
 
 using Id = uint32_t;
 
-// The kernel cannot serve this tokenizer. The message completes "the library serves, because ...".
+// The kernel cannot serve this tokenizer. The message says why.
 struct Unsupported : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -31,7 +31,7 @@ enum class Prepend {
   kEverySegment,  // Metaspace: at the start of every segment, unless one is there.
 };
 
-struct Recipe {
+struct Config {
   // JSON text, read only while the kernel is being built.
   std::string_view vocab, merges;
   std::vector<AddedToken> added_tokens;
@@ -52,10 +52,10 @@ struct Recipe {
 };
 
 // These change speed and memory, never a result.
-struct Tuning {
+struct Parameters {
   size_t cache_bytes = 8 << 20;   // For each thread that encodes.
   size_t merge_window = 128;      // Characters merged at a time.
-  size_t share_bytes = 64 << 10;  // What a thread takes at a time from a text that is spread.
+  size_t chunk_bytes = 64 << 10;  // What a thread takes at a time from a text that is encoded in parallel.
   bool vectorised = true;
 };
 
