@@ -18,7 +18,7 @@ RUN apt-get update \
     && python3 -m venv /opt/tokend
 COPY . /source
 # A plain install goes on without the kernel if it fails to compile. An image must not.
-RUN /opt/tokend/bin/pip install --no-cache-dir -c /source/constraints.txt /source \
+RUN /opt/tokend/bin/pip install --no-cache-dir -c /source/constraints.txt "/source[all]" \
     && /opt/tokend/bin/python -c "import tokend.text.kernel._native" \
     && /opt/tokend/bin/pip uninstall -y pip setuptools
 

@@ -2,6 +2,7 @@
 
 VENV ?= .venv
 SYSTEM_PYTHON ?= python3
+STRINGS ?= 10000000
 PYTHON := $(VENV)/bin/python
 INSTALL := $(PYTHON) -m pip install --quiet --disable-pip-version-check
 VENV_READY := $(VENV)/.ready
@@ -9,7 +10,7 @@ VENV_READY := $(VENV)/.ready
 REFERENCE := .venv-reference
 PROTOC := $(VENV)/protoc
 
-.PHONY: help serve test lint proto client demo conformance bench loadtest soak constraints
+.PHONY: help serve test lint proto client demo conformance agreement engine-memory bench loadtest soak constraints
 
 help:
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /|/' | awk -F'|' '{printf "make %-16s%s\n", $$1, $$2}'
@@ -39,6 +40,14 @@ demo: $(REFERENCE)/.ready ## Retrain the demo tokenizer
 conformance: $(VENV)/.loadtest ## Compare with the real vLLM, which it installs unless TOKEND_VLLM_ENV names one
 	$(PYTHON) -m conformance $(ARGS)
 
+agreement: $(VENV)/.test $(REFERENCE)/.ready ## Compare each engine with `tokenizers` on STRINGS awkward strings
+	TOKEND_TEST_STRINGS=$(STRINGS) TOKEND_TEST_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python \
+		$(PYTHON) -m pytest --timeout=0 tests/text/agreement $(ARGS)
+
+engine-memory: $(VENV)/.loadtest ## Check the memory that engines and requests state, on each of MODEL
+	$(PYTHON) -m loadtest.engine_memory $(MODEL) $(ARGS)
+	$(PYTHON) -m loadtest.request_memory $(MODEL) $(ARGS)
+
 bench: $(VENV)/.loadtest ## Benchmark against the peers, and rewrite docs/performance.md
 	$(PYTHON) -m loadtest.bench $(ARGS)
 
@@ -61,7 +70,7 @@ $(PYTHON):
 
 $(VENV_READY): pyproject.toml setup.py $(wildcard server/kernel/*.cpp server/kernel/*.h) | $(PYTHON)
 	@echo "Installing tokend in $(VENV)..."
-	@$(INSTALL) -c constraints.txt -e .
+	@$(INSTALL) -c constraints.txt -e ".[all]"
 	@touch $@
 
 # Each extra adds its packages alone, without building the kernel again.
