@@ -30,6 +30,7 @@ def info(as_json: bool, **flags: Any) -> None:
             "engine": f"{model.engine} ({model.engine_reason})",
             "fingerprint": model.fingerprint,
             "chat template": "yes" if model.has_chat_template else "no",
+            "uses tools": "yes" if model.uses_tools else "no",
             "context length": model.max_length or "not stated",
             **({"aliases": ", ".join(model.aliases)} if model.aliases else {}),
             **model.special_ids,

@@ -11,15 +11,6 @@ from typing import Any
 
 import click
 
-_SWITCHES = ("add_generation_prompt", "continue_final_message", "add_special_tokens", "escape_content")
-# Fields that only the HTTP routes turn into what a template sees.
-_UNREAD_FIELDS = {
-    "reasoning_effort": "put it in chat_template_kwargs, with enable_thinking if the template reads that",
-    "documents": "put it in chat_template_kwargs",
-    "chat_template": "give it to the server's --chat-template",
-    "truncate_prompt_tokens": "use --max-tokens",
-}
-
 
 @dataclass(frozen=True)
 class Input:
@@ -61,19 +52,13 @@ class Input:
         return [int(word) for word in words]
 
     def chat(self) -> dict[str, Any]:
-        """From a list of messages, or an OpenAI request."""
+        """A request body. A list of messages stands for one with nothing else."""
         chat = self._json()
         chat = {"messages": chat} if isinstance(chat, list) else chat
-        if not isinstance(chat, dict) or not isinstance(chat.get("messages"), list):
+        if not isinstance(chat, dict) or chat.keys().isdisjoint({"messages", "input"}):
             raise click.ClickException(
-                f"{self.name} is not a chat; give a list of messages, or an object with one"
+                f"{self.name} is not a chat; give a list of messages, or a request with messages or input"
             )
-        for name, advice in _UNREAD_FIELDS.items():
-            if chat.get(name) is not None:
-                raise click.ClickException(f"{name} in {self.name} would change the ids; {advice}")
-        for name in _SWITCHES:
-            if not isinstance(chat.get(name), bool | None):
-                raise click.ClickException(f"{name} in {self.name} must be true or false")
         return chat
 
     def _json(self) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from tokend.cli.bodies import api_of, dropped_text
 from tokend.cli.connect import connect, json_flag, server_flags
 from tokend.cli.inputs import Input, read_inputs
 from tokend.cli.option_types import FILE, Command
@@ -23,7 +24,13 @@ _TEXT_FLAGS = [
     click.argument("texts", metavar="[TEXT]...", nargs=-1),
     _file_flag,
     click.option("--verbatim", is_flag=True, help="Keep a file's BOM and CRLF line ends as text."),
-    click.option("--chat", is_flag=True, help="The input is JSON: a list of messages, or an OpenAI request."),
+    click.option("--chat", is_flag=True, help="The input is JSON: a list of messages, or a request body."),
+    click.option(
+        "--api",
+        type=click.Choice(["chat", "messages", "responses"]),
+        show_default="by its fields",
+        help="Which API the body is for. Implies --chat.",
+    ),
     click.option(
         "--escape-content", is_flag=True, default=None, help="Keep chat content from becoming control tokens."
     ),
@@ -105,24 +112,35 @@ def decode(words: tuple[str, ...], files: tuple[Path, ...], keep_special_tokens:
 def _encode_each(client: Client, flags: dict[str, Any], **options: Any) -> Iterator[tuple[Input, Encoding]]:
     options["split_special_tokens"] = flags["split_special_tokens"]
     inputs = read_inputs(flags["texts"], flags["files"], verbatim=flags["verbatim"])
-    for source in [line for each in inputs for line in each.json_lines()] if flags["chat"] else inputs:
-        if not flags["chat"]:
+    if flags["chat"] or flags["api"]:
+        for source in [line for each in inputs for line in each.json_lines()]:
+            yield source, _render(client, source, flags, options)
+    else:
+        for source in inputs:
             yield source, client.encode(source.text, not flags["no_special_tokens"], **options)
-            continue
-        chat = source.chat()
-        encoding = client.encode_chat(
-            chat["messages"],
-            chat.get("tools"),
-            chat.get("add_generation_prompt"),
-            flags["model"] or chat.get("model"),
-            add_special_tokens=bool(chat.get("add_special_tokens")) and not flags["no_special_tokens"],
-            continue_final_message=bool(chat.get("continue_final_message")),
-            template_args=chat.get("chat_template_kwargs"),
-            escape_content=flags["escape_content"] or chat.get("escape_content"),
-            return_text=not options.get("count_only"),
-            **options,
+
+
+def _render(client: Client, source: Input, flags: dict[str, Any], options: dict[str, Any]) -> Encoding:
+    body = source.chat()
+    api = flags["api"] or api_of(body)
+    if flags["no_special_tokens"]:
+        options = options | {"add_special_tokens": False}
+    encoding = client.render(
+        body,
+        api,
+        flags["model"],
+        escape_content=flags["escape_content"] or None,
+        return_text=not options.get("count_only"),
+        **options,
+    )
+    if dropped := dropped_text(client, body, api, flags["model"]):
+        listed = _printable(", ".join(dropped[:5])) + (f" and {len(dropped) - 5} more" if dropped[5:] else "")
+        click.echo(
+            f"Warning: the prompt leaves out {listed} of {source.name}; "
+            "check the roles and keys, and whether the model's template reads them.",
+            err=True,
         )
-        yield source, encoding
+    return encoding
 
 
 def _print_json(source: Input, **fields: Any) -> None:

@@ -42,7 +42,7 @@ class _CannotCompare(click.ClickException):
     type=FILE,
     multiple=True,
     show_default="built-in probes",
-    help="JSON Lines with a prompt or messages, or plain lines; repeatable.",
+    help="JSON Lines of request bodies, or plain lines; repeatable.",
 )
 @click.option(
     "--engine-model", metavar="NAME", show_default="the engine's own", help="The model to ask it for."
@@ -142,16 +142,9 @@ def _compare(probe: Probe, client: Client, engine: Engine, vocabulary: Vocabular
 
 
 def _encode(client: Client, probe: Probe) -> list[int]:
-    request = probe.request
-    if not probe.is_chat:
-        return client.encode(request["prompt"]).ids
-    return client.encode_chat(
-        request["messages"],
-        request.get("tools") or None,
-        request.get("add_generation_prompt"),
-        continue_final_message=request.get("continue_final_message", False),
-        template_args=request.get("chat_template_kwargs"),
-    ).ids
+    if probe.is_chat:
+        return client.render(probe.request, probe.api).ids
+    return client.encode(probe.request["prompt"]).ids
 
 
 def _describe(finding: Finding) -> str:

@@ -19,9 +19,10 @@ CAUSES = {
     "leading space": "one side adds a space at the start of the text or after a special token; transformers "
     "may build its own pipeline for this model, so try tokend serve --like-transformers",
     "truncation": "one side drops part of the prompt; look for a length limit in the engine",
-    "template": "the sides render different text; give both the same --chat-template and template arguments",
-    "tools": "the sides render different text for a chat with tools; check the template, and write each "
-    "tool's keys as vLLM does: type, function, then name, description, parameters",
+    "template": "the sides render different text; give both the same --chat-template, "
+    "--default-chat-template-kwargs and --chat-template-content-format",
+    "tools": "the sides render different text for a chat with tools; check the template, and the "
+    "engine's --exclude-tools-when-tool-choice-none",
     "normalization": "one side changes the text's Unicode form, case or white space; compare the normalizers",
     "special tokens": "one side reads a special token's text as that token, and the other as plain text; "
     "check --escape-content, and the added tokens of both sides",

@@ -12,7 +12,12 @@ import click
 
 from tokend.cli.verify.probes import Probe
 
-_RENDER_PROMPT, _RENDER_CHAT = "/v1/completions/render", "/v1/chat/completions/render"
+_RENDER_ROUTES = {
+    "completions": "/v1/completions/render",
+    "chat": "/v1/chat/completions/render",
+    "messages": "/v1/messages/render",
+    "responses": "/v1/responses/render",
+}
 _MAX_REPLY_BYTES = 256 << 20
 _ADVICE = {
     401: "give its API key with --engine-token-file",
@@ -41,15 +46,16 @@ class Engine:
         except OSError:
             raise click.ClickException(f"{ca} holds no certificate; give --engine-ca a PEM file") from None
         self._origin, self._timeout = f"{parts.scheme}://{parts.netloc}", timeout or None
-        self._named, self._prompt_path, self._chat_path = _paths(parts.path.rstrip("/"))
+        self._named, self._paths = _paths(parts.path.rstrip("/"))
         self._fields = {"model": model} if model else {}
         self._headers = {"content-type": "application/json"}
         if token:
             self._headers["authorization"] = f"Bearer {token}"
 
     def encode(self, probe: Probe) -> list[int]:
-        path = self._chat_path if probe.is_chat else self._prompt_path
-        status, data = self._post(path, self._fields | probe.request)
+        path = self._paths[probe.api]
+        required = {"model": probe.model, "max_tokens": 1} if probe.api == "messages" else {}
+        status, data = self._post(path, required | self._fields | probe.request)
         try:
             reply = json.loads(data)
         except (ValueError, RecursionError):
@@ -86,14 +92,17 @@ class Engine:
             ) from None
 
 
-def _paths(path: str) -> tuple[str, str, str]:
-    """The route that the user named, the route for prompts, and the route for chats."""
-    for route in (_RENDER_PROMPT, _RENDER_CHAT):
+def _paths(path: str) -> tuple[str, dict[str, str]]:
+    """The route that the user named, and the route for each API."""
+    for route in _RENDER_ROUTES.values():
         if path.endswith(route):
-            root = path.removesuffix(route)
-            return path, root + _RENDER_PROMPT, root + _RENDER_CHAT
+            return path, {api: path.removesuffix(route) + each for api, each in _RENDER_ROUTES.items()}
     path = "/tokenize" if path in ("", "/v1") else path
-    return path, path, path
+    root = path.rpartition("/")[0]
+    return path, {api: root + each for api, each in _RENDER_ROUTES.items()} | {
+        "completions": path,
+        "chat": path,
+    }
 
 
 def _message(reply: Any, data: bytes) -> str:

@@ -9,15 +9,12 @@ from typing import Any
 
 import click
 
+from tokend.cli.bodies import api_of
 from tokend.cli.inputs import decode_file
+from tokend_client.requests import Api
 
-_CHAT_FIELDS = {
-    "messages": list,
-    "tools": list,
-    "chat_template_kwargs": dict,
-    "add_generation_prompt": bool,
-    "continue_final_message": bool,
-}
+# They choose or tune a server, and the flags do that here.
+_NOT_SENT = ("model", "fingerprint", "escape_content", "stream", "stream_options")
 _BLANK = re.compile(r"[\s\ufeff]*")
 
 _TEXTS = {
@@ -69,12 +66,18 @@ _CHATS: dict[str, dict[str, Any]] = {
 @dataclass(frozen=True)
 class Probe:
     name: str
-    # The fields of a vLLM request: a prompt, or messages and what goes with them.
+    # A request body, without the model's name.
     request: dict[str, Any]
+    # The name that the body had. Anthropic's API requires one.
+    model: str | None = None
+
+    @property
+    def api(self) -> Api:
+        return api_of(self.request)
 
     @property
     def is_chat(self) -> bool:
-        return "messages" in self.request
+        return self.api != "completions"
 
 
 def built_in(special_token: str | None) -> list[Probe]:
@@ -106,7 +109,7 @@ def _is_json(path: Path, text: str) -> bool:
         return True
     opening = r'\s*(\[\s*)?\{\s*"'
     if path.suffix.lower() == ".txt":  # Here a prompt may itself start like JSON.
-        opening += r'(.*")?(prompt|messages)"\s*:'
+        opening += r'(.*")?(prompt|messages|input)"\s*:'
     return re.match(opening, text) is not None
 
 
@@ -131,18 +134,15 @@ def _records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
 
 def _probe(name: str, record: Any) -> Probe:
     fields = record if isinstance(record, dict) else {"prompt": record}
-    if fields.get("messages") is None:
-        if not isinstance(fields.get("prompt"), str):
-            raise click.ClickException(
-                f'{name} has no prompt; give it a "prompt" string or a "messages" list'
-            )
+    if fields.get("messages") is None and isinstance(fields.get("prompt"), str):
         return Probe(name, {"prompt": fields["prompt"]})
-    chat = {key: fields[key] for key in _CHAT_FIELDS if fields.get(key) is not None}
-    for key, value in chat.items():
-        if not isinstance(value, _CHAT_FIELDS[key]):
-            raise click.ClickException(
-                f'"{key}" at {name} has the wrong type; write it as in an OpenAI request'
-            )
+    if api_of(fields) == "completions":
+        raise click.ClickException(f'{name} has no prompt; give it a "prompt" string, "messages" or "input"')
+    if not isinstance(fields.get("messages"), list | None):
+        raise click.ClickException(f'"messages" at {name} has the wrong type; write it as a list')
+    chat = {key: value for key, value in fields.items() if value is not None and key not in _NOT_SENT}
+    if "messages" in chat:
+        chat.pop("prompt", None)
     if chat.get("continue_final_message"):
         chat.setdefault("add_generation_prompt", False)
-    return Probe(name, chat)
+    return Probe(name, chat, fields.get("model"))
