@@ -78,20 +78,22 @@ class EncodeRequest(_message.Message):
     def __init__(self, text: _Optional[str] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodeOptions, _Mapping]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class EncodeResponse(_message.Message):
-    __slots__ = ("ids", "count", "truncated", "tokens", "offsets", "images")
+    __slots__ = ("ids", "count", "truncated", "tokens", "offsets", "images", "dropped_messages")
     IDS_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_MESSAGES_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
     count: int
     truncated: bool
     tokens: _containers.RepeatedScalarFieldContainer[str]
     offsets: _containers.RepeatedScalarFieldContainer[int]
     images: _containers.RepeatedCompositeFieldContainer[ImageSpan]
-    def __init__(self, ids: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., truncated: bool = ..., tokens: _Optional[_Iterable[str]] = ..., offsets: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ...) -> None: ...
+    dropped_messages: int
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., truncated: bool = ..., tokens: _Optional[_Iterable[str]] = ..., offsets: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., dropped_messages: _Optional[int] = ...) -> None: ...
 
 class ImageSpan(_message.Message):
     __slots__ = ("offset", "length", "hash")
@@ -140,7 +142,7 @@ class ChatMessage(_message.Message):
     def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., json: _Optional[str] = ...) -> None: ...
 
 class EncodeChatRequest(_message.Message):
-    __slots__ = ("messages", "model", "options", "fingerprint", "tools_json", "add_generation_prompt", "continue_final_message", "template_args_json", "escape_content", "return_text", "mm_processor_kwargs_json")
+    __slots__ = ("messages", "model", "options", "fingerprint", "tools_json", "add_generation_prompt", "continue_final_message", "template_args_json", "escape_content", "return_text", "mm_processor_kwargs_json", "fit_tokens")
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +154,7 @@ class EncodeChatRequest(_message.Message):
     ESCAPE_CONTENT_FIELD_NUMBER: _ClassVar[int]
     RETURN_TEXT_FIELD_NUMBER: _ClassVar[int]
     MM_PROCESSOR_KWARGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    FIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
     model: str
     options: EncodeOptions
@@ -163,7 +166,8 @@ class EncodeChatRequest(_message.Message):
     escape_content: bool
     return_text: bool
     mm_processor_kwargs_json: str
-    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodeOptions, _Mapping]] = ..., fingerprint: _Optional[str] = ..., tools_json: _Optional[str] = ..., add_generation_prompt: bool = ..., continue_final_message: bool = ..., template_args_json: _Optional[str] = ..., escape_content: bool = ..., return_text: bool = ..., mm_processor_kwargs_json: _Optional[str] = ...) -> None: ...
+    fit_tokens: int
+    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodeOptions, _Mapping]] = ..., fingerprint: _Optional[str] = ..., tools_json: _Optional[str] = ..., add_generation_prompt: bool = ..., continue_final_message: bool = ..., template_args_json: _Optional[str] = ..., escape_content: bool = ..., return_text: bool = ..., mm_processor_kwargs_json: _Optional[str] = ..., fit_tokens: _Optional[int] = ...) -> None: ...
 
 class EncodeChatResponse(_message.Message):
     __slots__ = ("encoding", "text")
@@ -174,7 +178,7 @@ class EncodeChatResponse(_message.Message):
     def __init__(self, encoding: _Optional[_Union[EncodeResponse, _Mapping]] = ..., text: _Optional[str] = ...) -> None: ...
 
 class RenderRequest(_message.Message):
-    __slots__ = ("body", "model", "options", "fingerprint", "api", "default_model", "escape_content", "return_text")
+    __slots__ = ("body", "model", "options", "fingerprint", "api", "default_model", "escape_content", "return_text", "fit_tokens")
     BODY_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -183,6 +187,7 @@ class RenderRequest(_message.Message):
     DEFAULT_MODEL_FIELD_NUMBER: _ClassVar[int]
     ESCAPE_CONTENT_FIELD_NUMBER: _ClassVar[int]
     RETURN_TEXT_FIELD_NUMBER: _ClassVar[int]
+    FIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     body: bytes
     model: str
     options: EncodeOptions
@@ -191,7 +196,8 @@ class RenderRequest(_message.Message):
     default_model: str
     escape_content: bool
     return_text: bool
-    def __init__(self, body: _Optional[bytes] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodeOptions, _Mapping]] = ..., fingerprint: _Optional[str] = ..., api: _Optional[_Union[Api, str]] = ..., default_model: _Optional[str] = ..., escape_content: bool = ..., return_text: bool = ...) -> None: ...
+    fit_tokens: int
+    def __init__(self, body: _Optional[bytes] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodeOptions, _Mapping]] = ..., fingerprint: _Optional[str] = ..., api: _Optional[_Union[Api, str]] = ..., default_model: _Optional[str] = ..., escape_content: bool = ..., return_text: bool = ..., fit_tokens: _Optional[int] = ...) -> None: ...
 
 class RenderResponse(_message.Message):
     __slots__ = ("prompts", "text")
