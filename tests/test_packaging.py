@@ -20,7 +20,7 @@ LAYERS = ["text", "scheduling", "transport", "process", "cli"]
 
 @pytest.fixture
 def source(tmp_path):
-    junk = shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "__pycache__")
+    junk = shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "__pycache__", "node_modules")
     return shutil.copytree(ROOT, tmp_path / "source", ignore=junk)
 
 
