@@ -11,6 +11,7 @@ import grpc
 import httptools
 import msgspec
 
+from loadtest.bench.models import HEADLINE
 from loadtest.bench.programs import plain_sidecar
 
 T = TypeVar("T")
@@ -27,8 +28,8 @@ class _Rendered(msgspec.Struct):
 _decode_rendered = msgspec.json.Decoder(list[_Rendered] | _Rendered).decode
 
 
-def http_request(path: str, **fields: Any) -> bytes:
-    body = msgspec.json.encode({"model": "gemma3", "max_tokens": 1, **fields})
+def http_request(path: str, model: str = HEADLINE, **fields: Any) -> bytes:
+    body = msgspec.json.encode({"model": model, "max_tokens": 1, **fields})
     head = f"POST {path} HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\n"
     return f"{head}content-length: {len(body)}\r\n\r\n".encode() + body
 
@@ -36,6 +37,12 @@ def http_request(path: str, **fields: Any) -> bytes:
 def rendered_ids(body: bytes) -> list[int]:
     reply = _decode_rendered(body)
     return (reply[0] if isinstance(reply, list) else reply).token_ids
+
+
+def rendering(exchange: Callable[[bytes], bytes], model: str, field: str) -> Callable[[Any], list[int]]:
+    """From the value of "prompt" or of "messages" to its ids."""
+    path = CHAT if field == "messages" else COMPLETIONS
+    return lambda value: rendered_ids(exchange(http_request(path, model, **{field: value})))
 
 
 class _Replies:

@@ -12,6 +12,7 @@ from loadtest.bench.lab import Lab
 from tokend_client import AsyncClient
 
 TOKEND, SIDECAR, VLLM = "tokend", "plain sidecar", "vllm-rs render"
+NAMES = (TOKEND, SIDECAR, VLLM)
 CALLERS = 256
 
 
@@ -21,16 +22,10 @@ class Running:
     pids: list[int]
 
 
-def available(lab: Lab) -> list[str]:
-    return [TOKEND, *([SIDECAR] if lab.peer_python else []), *([VLLM] if lab.vllm_rs else [])]
-
-
 @contextlib.asynccontextmanager
-async def start(
-    lab: Lab, name: str, *flags: object, coalesce: bool = True, **placing: Any
-) -> AsyncIterator[Running]:
+async def start(lab: Lab, name: str, *flags: object, coalesce: bool = True) -> AsyncIterator[Running]:
     if name == TOKEND:
-        with lab.tokend(*flags, **placing) as server:
+        with lab.tokend(*flags) as server:
             async with AsyncClient(server.address, coalesce=coalesce) as client:
                 yield Running(client.encode, server.worker_pids())
     elif name == SIDECAR:
@@ -38,7 +33,7 @@ async def start(
             async with callers.channel_to(peer.address, grpc.aio) as channel:
                 yield Running(callers.sidecar_method(channel), [peer.pid])
     else:
-        with lab.vllm() as peer:
+        with lab.vllm_rs() as peer:
             async with callers.async_vllm(peer.port, CALLERS) as encode:
                 yield Running(encode, [peer.pid])
 

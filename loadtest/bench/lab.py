@@ -1,36 +1,39 @@
 """Installs the peers, and starts contenders on the cores that they are allowed."""
 
 import contextlib
+import functools
 import json
 import os
 import platform
 import re
-import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
+from conformance import engine
+from conformance.suites import DATE, SUITES, Suite
 from harness.corpora import INSTALL
 from harness.server import TOKEND, Server, wait_until
+from loadtest.bench.models import HEADLINE, copy_model
 from loadtest.bench.turns import Contender
-from tokend.text.sources import read_files
+
+T = TypeVar("T")
 
 ROOT = Path(__file__).parents[2]
 WORK = ROOT / "build" / "bench"
-VLLM = "vllm==0.35.0"
+VLLM = f"vllm=={engine.VERSION}"
 
 ALL_CORES = sorted(os.sched_getaffinity(0))
 SERVER_CORE, CALLER_CORE = ALL_CORES[:1], ALL_CORES[1:2]
-_PEER_LIBRARIES = ("tokenizers 0.23", "fastokens", "gigatoken")
-# vllm-rs insists on a config.json, and reads these from it.
-_CONFIG = {"model_type": "gemma3_text", "vocab_size": 262_208, "max_position_embeddings": 1 << 22}
+LIBRARIES = ("tokenizers 1.0", "tokenizers 0.23", "fastokens", "gigatoken")
+_REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 
 
 @dataclass
@@ -44,38 +47,63 @@ class Peer:
 
 
 class Lab:
-    def __init__(self, gemma: str, qwen: str, images: Path) -> None:
+    """Every server knows its model by the name that it has here, such as "gemma4"."""
+
+    def __init__(self, sources: Mapping[str, str], quick: bool) -> None:
         if not CALLER_CORE:
             raise SystemExit("the benchmark needs two cores: one for a server and one for its caller")
-        self.images = images
-        self.gemma, self.qwen = _copy_model("gemma3", gemma), _copy_model("qwen3", qwen)
-        self.missing: list[str] = []
-        requirements = ["-r", str(Path(__file__).with_name("requirements.txt"))]
-        self.peer_python = self._install("libraries", requirements, "the libraries and the plain sidecar")
-        has_vllm = self._install("vllm", ["--no-deps", VLLM], "vllm-rs")
-        self.vllm_rs = next((WORK / "vllm").glob("lib/*/site-packages/vllm/vllm-rs")) if has_vllm else None
-        self.h2load = shutil.which("h2load")
-        if self.h2load is None:
-            self.missing.append("h2load")
-        self.libraries = ["tokenizers 1.0", *(_PEER_LIBRARIES if self.peer_python else ())]
+        self.quick = quick
+        self.images = WORK / "quick" if quick else ROOT / "docs" / "images"
+        self._sources = sources
+        self._folders: dict[str, Path] = {}
+        WORK.mkdir(parents=True, exist_ok=True)
         os.sched_setaffinity(0, CALLER_CORE)
 
-    def tokend(
-        self, *flags: object, model: Path | None = None, cores: Collection[int] = SERVER_CORE
-    ) -> Server:
-        return Server(model or self.gemma, *flags, workers=len(cores), command=[*_pinned(cores), *TOKEND])
+    def size(self, full: T, quick: T) -> T:
+        return quick if self.quick else full
 
-    def empty_server(self) -> contextlib.AbstractContextManager[Peer]:
-        return _serving([sys.executable, "-m", "loadtest.bench.programs.empty_server"])
+    def model(self, name: str = HEADLINE) -> Path:
+        if name not in self._folders:
+            self._folders[name] = copy_model(name, self._sources[name], WORK / "models" / name)
+        return self._folders[name]
 
-    def plain_sidecar(self, model: Path | None = None) -> contextlib.AbstractContextManager[Peer]:
-        return _serving(
-            [self.peer_python, "-m", "loadtest.bench.programs.plain_sidecar", model or self.gemma]
+    @functools.cached_property
+    def peer_python(self) -> Path:
+        return _install("libraries", "-r", str(_REQUIREMENTS)) / "bin" / "python"
+
+    @functools.cached_property
+    def _vllm_rs(self) -> Path:
+        if named := os.environ.get("TOKEND_TEST_VLLM_RS"):
+            return Path(named).absolute()
+        return next(_install("vllm", "--no-deps", VLLM).glob("lib/*/site-packages/vllm/vllm-rs"))
+
+    def tokend(self, *flags: object, model: str = HEADLINE, cores: Collection[int] = SERVER_CORE) -> Server:
+        return Server(
+            f"{model}={self.model(model)}",
+            *("--system-start-date", DATE, *flags),
+            workers=len(cores),
+            command=[*pinned(cores), *TOKEND],
         )
 
-    def vllm(self) -> contextlib.AbstractContextManager[Peer]:
-        flags = ["--host", "127.0.0.1", "--served-model-name", "gemma3", "--port"]
-        return _serving([self.vllm_rs, "render", self.gemma, *flags])
+    def vllm_rs(self, *flags: object, model: str = HEADLINE) -> contextlib.AbstractContextManager[Peer]:
+        command = [self._vllm_rs, "render", self.model(model), "--served-model-name", model, *flags]
+        return _serving([*command, "--host", "127.0.0.1", "--port"])
+
+    @contextlib.contextmanager
+    def vllm_python(self, *flags: str, model: str = HEADLINE) -> Iterator[Peer]:
+        """`vllm launch render`, as the conformance suite runs it. It takes a minute to start."""
+        suite = next((suite for suite in SUITES if suite.model == model), Suite(model, model))
+        every_flag = [*suite.vllm_flags, "--disable-uvicorn-access-log", *flags]
+        with contextlib.ExitStack() as stack:
+            os.sched_setaffinity(0, SERVER_CORE)  # For the child to inherit.
+            try:
+                address, pid = stack.enter_context(engine.running(model, self.model(model), every_flag))
+            finally:
+                os.sched_setaffinity(0, CALLER_CORE)
+            yield Peer(int(address.rpartition(":")[2]), pid)
+
+    def plain_sidecar(self) -> contextlib.AbstractContextManager[Peer]:
+        return _serving([self.peer_python, "-m", "loadtest.bench.programs.plain_sidecar", self.model()])
 
     @contextlib.contextmanager
     def program(
@@ -92,7 +120,7 @@ class Lab:
         with subprocess.Popen(
             [
                 str(part)
-                for part in (*_pinned(cores), python, "-m", f"loadtest.bench.programs.{name}", *arguments)
+                for part in (*pinned(cores), python, "-m", f"loadtest.bench.programs.{name}", *arguments)
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -103,68 +131,51 @@ class Lab:
             yield ask
 
     @contextlib.contextmanager
-    def in_process(self, library: str) -> Iterator[tuple[Contender, Contender]]:
+    def in_process(self, library: str, model: str = HEADLINE) -> Iterator[tuple[Contender, Contender]]:
         """A library's encode, and its decode of the same texts' ids."""
-        with self.program("in_process", library, self.gemma, as_peer=library in _PEER_LIBRARIES) as ask:
+        with self.program("in_process", library, self.model(model), as_peer=library in LIBRARIES[1:]) as ask:
             yield lambda texts: ask(["encode", texts]), lambda texts: ask(["decode", texts])
 
-    def setting(self) -> str:
-        names = re.findall(r"model name\s*: (.*)\n", Path("/proc/cpuinfo").read_text()) or [
-            platform.machine()
-        ]
-        ours = ", ".join(f"{name} {version(name)}" for name in ("tokenizers", "grpcio", "protobuf", "ngh2"))
-        pins = [
-            *re.findall(r"^\S+==\S+", Path(__file__).with_name("requirements.txt").read_text(), re.M),
-            VLLM,
-        ]
-        return f"""## Reproducing
+
+def setting() -> str:
+    [cpu, *_] = re.findall(r"model name\s*: (.*)\n", Path("/proc/cpuinfo").read_text()) or [
+        platform.machine()
+    ]
+    ours = ", ".join(f"{name} {version(name)}" for name in ("tokend", "tokenizers", "grpcio", "ngh2"))
+    pins = [*re.findall(r"^(?:\S*token\S*)==\S+", _REQUIREMENTS.read_text(), re.M), VLLM]
+    return f"""## Reproducing
 
 ```sh
 {INSTALL} nghttp2-client
-make bench ARGS="--gemma google/gemma-3-1b-it --qwen Qwen/Qwen3-0.6B"
+make bench    # ARGS="--only SECTION"; see --help
 ```
 
-Each model is a Hub id or a folder; Gemma is gated, so set `HF_TOKEN`. `--only SECTION` reruns one section.
-The prose is Python's documentation, the code its standard library, and the multilingual text the Debian
-Reference in Japanese, Chinese and German.
+Models come from the Hub (Gemma needs `HF_TOKEN`), or from `--models FOLDER`. The prose is Python's
+documentation, the code its standard library, and the multilingual text the Debian Reference in Japanese,
+Chinese and German.
 
-- Machine: {names[0]}, {len(ALL_CORES)} cores, Linux, Python {platform.python_version()}.
-- tokend {version("tokend")}, with {ours}.
-- Peers, in venvs of their own: {", ".join(pins).replace("==", " ")}.
-- The plain sidecar is the obvious design: grpc.aio, a thread pool, `tokenizers` 0.23 and `repeated uint32`.
-- Could not be run: {", ".join(self.missing) or "nothing"}.
+Measured on {cpu}, {len(ALL_CORES)} cores, Python {platform.python_version()}, with {ours}.
+Peers: {", ".join(pins).replace("==", " ")}.
 """
 
-    def _install(self, name: str, packages: list[str], description: str) -> Path | None:
-        python = WORK / name / "bin" / "python"
-        print(f"Checking {description}...", file=sys.stderr)
-        if not python.exists():
-            subprocess.run([sys.executable, "-m", "venv", WORK / name], check=True)
-        if (
-            subprocess.run([python, "-m", "pip", "install", "-q", *packages], capture_output=True).returncode
-            == 0
-        ):
-            return python
-        self.missing.append(description)
-        return None
+
+def _install(name: str, *packages: str) -> Path:
+    """Gives a venv that has the packages."""
+    venv = WORK / name
+    if not (venv / "bin" / "python").exists():
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    pip = [f"{venv}/bin/python", "-m", "pip", "install", "-q", "--disable-pip-version-check"]
+    subprocess.run([*pip, *packages], check=True)
+    return venv
 
 
 def cpu_seconds(*pids: int) -> float:
     return float(sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids))
 
 
-def _pinned(cores: Collection[int]) -> list[str]:
+def pinned(cores: Collection[int]) -> list[str]:
     """Not a `preexec_fn`, which would run Python in a fork of a process that has gRPC's threads."""
     return ["taskset", "--cpu-list", ",".join(map(str, cores))]
-
-
-def _copy_model(name: str, source: str) -> Path:
-    folder = WORK / name
-    shutil.rmtree(folder, ignore_errors=True)
-    for file, content in (read_files(source) | {"config.json": json.dumps(_CONFIG).encode()}).items():
-        (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        (folder / file).write_bytes(content)
-    return folder
 
 
 @contextlib.contextmanager
@@ -180,10 +191,10 @@ def _serving(command: list[object]) -> Iterator[Peer]:
             return caller.connect_ex(("127.0.0.1", port)) == 0
 
     with subprocess.Popen(
-        [*_pinned(SERVER_CORE), *map(str, command), str(port)],
+        [*pinned(SERVER_CORE), *map(str, command), str(port)],
         cwd=ROOT,
         # A log line for each request would be unfair to vllm-rs: tokend writes none.
-        env=os.environ | {"RUST_LOG": "error", "VLLM_LOGGING_LEVEL": "ERROR"},
+        env=os.environ | {"RUST_LOG": "error", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_SYSTEM_START_DATE": DATE},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     ) as process:

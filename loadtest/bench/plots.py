@@ -45,13 +45,3 @@ def log_lines(panel: Any, lines: Mapping[str, Mapping[Any, float]], dashed: Sequ
     for axis in (panel.xaxis, panel.yaxis):
         axis.set_major_formatter(_PLAIN_NUMBERS)
         axis.set_minor_formatter(NullFormatter())
-
-
-def bars(panel: Any, values: Mapping[str, float]) -> None:
-    colours = [_OURS if "tokend" in name else "#9aa3ab" for name in values]
-    drawn = panel.barh(list(values), list(values.values()), color=colours)
-    panel.bar_label(drawn, [f"{number(value)} ms" for value in values.values()], padding=4)
-    panel.set_ylim(len(values) - 0.5, -0.5)
-    panel.margins(x=0.2)
-    panel.spines["bottom"].set_visible(False)
-    panel.set_xticks([])

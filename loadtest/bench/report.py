@@ -1,30 +1,6 @@
-"""What a section hands back, and the page that is made of the sections."""
+"""Formats results, and joins the sections' Markdown into a page."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-
-
-@dataclass
-class Target:
-    claim: str
-    # None if a peer that it needs could not run.
-    value: float | None
-    goal: float
-    unit: str = "x"
-    at_most: bool = False
-
-    def row(self) -> list[str]:
-        goal = f"{'at most' if self.at_most else 'at least'} {self.goal:g}{self.unit}"
-        if self.value is None:
-            return [self.claim, goal, "not measured", ""]
-        is_met = self.value <= self.goal if self.at_most else self.value >= self.goal
-        return [self.claim, goal, f"{number(self.value)}{self.unit}", "met" if is_met else "**missed**"]
-
-
-@dataclass
-class Section:
-    markdown: str
-    targets: list[Target] = field(default_factory=list)
 
 
 def number(value: float) -> str:
@@ -33,8 +9,8 @@ def number(value: float) -> str:
     return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:g}"
 
 
-def ratio(above: float | None, below: float | None) -> float | None:
-    return above / below if above is not None and below else None
+def times(above: float, below: float) -> str:
+    return f"{float(f'{above / below:.2g}'):g}x"
 
 
 def size_name(size: int) -> str:
@@ -55,22 +31,11 @@ def require_same_ids(digests: Mapping[str, str]) -> None:
         raise SystemExit(f"the contenders gave different ids, so their times mean nothing: {list(digests)}")
 
 
-def page(sections: Sequence[Section], setting: str) -> str:
-    targets = table(
-        ["Measure", "Target", "Result", ""],
-        [target.row() for section in sections for target in section.targets],
-    )
-    introduction = f"""# Performance
+def page(sections: Iterable[str]) -> str:
+    introduction = """# Performance
 
-`make bench` measures all of this and writes this page; see [Reproducing](#reproducing). The model is Gemma
-3 and the text is English prose that the server has not seen, unless a row says otherwise. A server has one
-core, and its caller another. Within a section the contenders get the same texts, mostly in turns, and must
-give the same ids. The machine is shared, so trust the ratios more than the times.
-
-## Targets
-
-{targets}"""
-    return (
-        "\n\n".join([introduction, *(section.markdown.strip() for section in sections), setting.strip()])
-        + "\n"
-    )
+`make bench` writes this page. Unless it says otherwise, the model is Gemma 4, the text is English prose that
+the server has not seen, and figures are medians. A server has one core, and its caller another. Contenders
+get the same texts in turns, and must give the same ids. The machine is shared, so trust the ratios more
+than the times."""
+    return "\n\n".join(part.strip() for part in (introduction, *sections)) + "\n"

@@ -46,6 +46,16 @@ def halves(name: str, size: int) -> tuple[list[str], list[str]]:
     return first.take(size, first.left(size)), second.take(size, second.left(size))
 
 
+def as_chat(text: str) -> list[dict[str, str]]:
+    """In turns of 2 KB or so, the first and the last from the user."""
+    count = len(text) // (2 * KB) | 1
+    size = -(-len(text) // count)
+    return [
+        {"role": ("user", "assistant")[turn % 2], "content": text[turn * size : (turn + 1) * size]}
+        for turn in range(count)
+    ]
+
+
 def digest(encodings: Iterable[Iterable[int]]) -> str:
     """For checking that contenders agree, without sending their ids between processes."""
     total = hashlib.sha256()

@@ -12,7 +12,7 @@ from typing import Any
 
 from loadtest.bench.turns import timed
 
-KERNEL = "tokend's kernel"
+OURS = "tokend's engine"
 
 
 @dataclass
@@ -26,8 +26,8 @@ class Library:
 
 def load(name: str, folder: str) -> Library:
     path = f"{folder}/tokenizer.json"
-    if name == KERNEL:
-        engine = importlib.import_module("tokend.text.loading").load_model(folder, "kernel").engine
+    if name == OURS:
+        engine = importlib.import_module("tokend.text.loading").load_model(folder, "auto").engine
         return Library(
             lambda text: engine.encode([text.encode()], add_special_tokens=True, split_special_tokens=False)[
                 0
@@ -39,12 +39,13 @@ def load(name: str, folder: str) -> Library:
     module = importlib.import_module(name.split()[0])
     if name == "gigatoken":
         tokenizer = module.Tokenizer(path)
-        # It has no post-processor, so the BOS is added outside the timing.
+        # It has no post-processor, so any BOS is added outside the timing.
         with open(path, "rb") as file:
-            [bos] = json.load(file)["post_processor"]["special_tokens"].values()
+            added = (json.load(file)["post_processor"] or {}).get("special_tokens", {})
+        bos = [number for token in added.values() for number in token["ids"]]
         return Library(
             tokenizer.encode,
-            lambda ids: bos["ids"] + ids.tolist(),
+            lambda ids: bos + ids.tolist(),
             lambda ids: tokenizer.decode(ids).decode(),
             lambda ids: ids,
         )

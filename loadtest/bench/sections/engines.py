@@ -1,72 +1,64 @@
-"""The kernel beside the libraries, with no socket in the way."""
+"""tokend's engines beside the libraries, with no socket in the way."""
 
 import base64
 import contextlib
 import random
 
 from harness.corpora import CORPORA
-from loadtest.bench.lab import Lab
-from loadtest.bench.programs.in_process import KERNEL
-from loadtest.bench.report import Section, Target, ratio, table
+from loadtest.bench.lab import LIBRARIES, Lab
+from loadtest.bench.models import HEADLINE, TITLES
+from loadtest.bench.programs.in_process import OURS
+from loadtest.bench.report import table
 from loadtest.bench.texts import KB, halves
 from loadtest.bench.turns import in_turns
 
-_GOALS = {"prose": 3, "code": 3, "multilingual": 2}
+_BYTE_LEVEL = "qwen3"
 _MB = 1_000_000
 
 
-def measure(lab: Lab) -> Section:
-    names = [KERNEL, *lab.libraries]
-    speeds: dict[str, dict[str, float]] = {name: {} for name in names}
+def measure(lab: Lab) -> str:
+    columns = {}
     for corpus in CORPORA:
-        warm, texts = halves(corpus, 128 * KB)
-        megabytes = sum(len(text.encode()) for text in texts) / _MB
-        with contextlib.ExitStack() as stack:
-            libraries = {name: stack.enter_context(lab.in_process(name)) for name in names}
-            seconds = {
-                corpus: in_turns({name: encode for name, (encode, _) in libraries.items()}, warm, texts, 4)
-            }
-            if corpus == "prose":
-                seconds["decode"] = in_turns(
-                    {name: decode for name, (_, decode) in libraries.items()}, [], texts, 4
-                )
-        for column, times in seconds.items():
-            for name in names:
-                speeds[name][column] = megabytes / sum(times[name])
+        columns[corpus.capitalize()], decoding = _speeds(lab, HEADLINE, corpus)
+        if corpus == "prose":
+            columns["Prose, decode"] = decoding
+    columns[TITLES[_BYTE_LEVEL]], columns[f"{TITLES[_BYTE_LEVEL]}, decode"] = _speeds(
+        lab, _BYTE_LEVEL, "prose"
+    )
+    rows = [[name, *(column[name] for column in columns.values())] for name in (OURS, *LIBRARIES)]
 
-    small, large = _hard_texts(_MB), _hard_texts(10 * _MB)
-    with lab.in_process(KERNEL) as (encode, _):
-        hard_rows = [[name, *(1000 * s for s in encode([small[name], large[name]])[0])] for name in small]
-    columns = [*CORPORA, "decode"]
-    rows = [[name, *(row[column] for column in columns)] for name, row in speeds.items()]
-    markdown = f"""
+    sizes, hard_rows = lab.size((_MB, 10 * _MB), (KB, 10 * KB)), []
+    hard = list(map(_hard_texts, sizes))
+    for model in (HEADLINE, _BYTE_LEVEL):
+        with lab.in_process(OURS, model) as (encode, _):
+            for label, texts in zip(("1 MB", "10 MB"), hard, strict=True):
+                seconds, _digest = encode(list(texts.values()))
+                hard_rows.append([f"{TITLES[model]}, {label}", *(1000 * each for each in seconds)])
+    return f"""
 ## Engines in-process
 
-Megabytes of text a second on one core. Each library warms up on one half of a corpus, and is timed on the
-other, in prompts of 128 KB. Decode is of the prose.
+Megabytes a second, in prompts of 128 KB, after warming up on the corpus's other half.
 
-{table(["", *(column.capitalize() for column in columns)], rows)}
+{table(["", *columns], rows)}
 
-The kernel on one prompt that offers no cut, or defeats its cache, in milliseconds:
+Milliseconds for one prompt that offers no cut, or defeats the cache:
 
-{table(["", "1 MB", "10 MB"], hard_rows)}
+{table(["", *hard[0]], hard_rows)}
 """
 
-    def lead(column: str, rivals: list[str]) -> float | None:
-        return ratio(speeds[KERNEL][column], max(speeds[name][column] for name in rivals))
 
-    rivals = lab.libraries
-    targets = [
-        Target(
-            f"Kernel on {corpus}, against the fastest library",
-            lead(corpus, rivals) if lab.peer_python else None,
-            goal,
-        )
-        for corpus, goal in _GOALS.items()
-    ]
-    return Section(
-        markdown,
-        [*targets, Target("Kernel decode, against `tokenizers` 1.0", lead("decode", ["tokenizers 1.0"]), 10)],
+def _speeds(lab: Lab, model: str, corpus: str) -> tuple[dict[str, float], dict[str, float]]:
+    """Of encoding, and for prose of decoding."""
+    warm, texts = (half[: lab.size(None, 1)] for half in halves(corpus, 128 * KB))
+    megabytes = sum(len(text.encode()) for text in texts) / _MB
+    with contextlib.ExitStack() as stack:
+        libraries = {name: stack.enter_context(lab.in_process(name, model)) for name in (OURS, *LIBRARIES)}
+        encoding = in_turns({name: encode for name, (encode, _) in libraries.items()}, warm, texts, 4)
+        decoders = {name: decode for name, (_, decode) in libraries.items() if corpus == "prose"}
+        decoding = in_turns(decoders, [], texts, 4)
+    return (
+        {name: megabytes / sum(seconds) for name, seconds in encoding.items()},
+        {name: megabytes / sum(seconds) for name, seconds in decoding.items()},
     )
 
 
@@ -75,7 +67,7 @@ def _hard_texts(size: int) -> dict[str, str]:
     return {
         "One letter": "a" * size,
         "Spaces": " " * size,
-        "Random digits": "".join(rng.choices("0123456789", k=size)),
-        "Random base64": base64.b64encode(rng.randbytes(size * 3 // 4)).decode(),
-        "Random CJK, unspaced": "".join(map(chr, rng.choices(range(0x4E00, 0x6000), k=size // 3))),
+        "Digits": "".join(rng.choices("0123456789", k=size)),
+        "Base64": base64.b64encode(rng.randbytes(size * 3 // 4)).decode(),
+        "Unspaced CJK": "".join(map(chr, rng.choices(range(0x4E00, 0x6000), k=size // 3))),
     }

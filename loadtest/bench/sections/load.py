@@ -13,7 +13,7 @@ import uvloop
 
 from loadtest.bench import callers, contenders, plots
 from loadtest.bench.lab import Lab
-from loadtest.bench.report import Section, number, percentile, table
+from loadtest.bench.report import number, percentile
 from loadtest.bench.texts import Fresh
 from tokend_client import Overloaded
 
@@ -24,8 +24,8 @@ _WARM_UP = 3000
 _SATURATED_MS = 20
 
 
-def measure(lab: Lab) -> Section:
-    curves = {name: uvloop.run(_climb(lab, name)) for name in contenders.available(lab)}
+def measure(lab: Lab) -> str:
+    curves = {name: uvloop.run(_climb(lab, name)) for name in contenders.NAMES}
     with plots.panels(lab.images / "load.png", ["Median", "p99"]) as axes:
         for index, panel in enumerate(axes):
             plots.log_lines(
@@ -34,35 +34,29 @@ def measure(lab: Lab) -> Section:
             panel.set_xlabel("256 B requests offered a second")
         axes[0].set_ylabel("milliseconds")
         axes[0].legend(frameon=False)
-    rows = [
-        [f"{rate:,}", *(" / ".join(map(number, curve.get(rate, ()))) for curve in curves.values())]
-        for rate in _RATES
-        if any(rate in curve for curve in curves.values())
-    ]
-    markdown = f"""
+    reach = []
+    for name, curve in curves.items():
+        if kept_up := [rate for rate, (middle, _) in curve.items() if middle <= _SATURATED_MS]:
+            reach.append(f"{name} {kept_up[-1]:,} (p99 {number(curve[kept_up[-1]][1])} ms)")
+    return f"""
 ## Latency against load
 
-256 B texts arrive at random, whether or not earlier ones have been answered, for {_SECONDS} s or until the
-corpus ends. Latency counts from when a request was due. Each server's curve ends at the first rate that it
-and its one Python caller cannot keep up with, or just before it if calls then fail. Milliseconds, median /
-p99:
+256 B texts arrive at random from one Python caller, open-loop, and latency counts from when each was due.
+The highest rates sustained: {", ".join(reach)}.
 
 ![Latency against offered load](images/load.png)
-
-{table(["Offered a second", *curves], rows)}
 """
-    return Section(markdown)
 
 
 async def _climb(lab: Lab, name: str) -> dict[int, tuple[float, float]]:
     curve: dict[int, tuple[float, float]] = {}
-    rates = list(_RATES)
+    rates = list(lab.size(_RATES, _RATES[:1]))
     while rates:
         # A new server whenever the corpus runs out, so that no text is ever a repeat.
         fresh = Fresh()
         most = fresh.left(256) - _WARM_UP
         async with contenders.start(lab, name) as server:
-            await callers.closed_loop(server.encode, fresh.take(256, _WARM_UP), 16)
+            await callers.closed_loop(server.encode, fresh.take(256, lab.size(_WARM_UP, 16)), 16)
             while rates and (count := min(rates[0] * _SECONDS, most)) <= fresh.left(256):
                 rate = rates.pop(0)
                 try:

@@ -2,22 +2,21 @@
 
 import time
 from collections.abc import Callable
-from statistics import mean, median
+from statistics import median
 
 import uvloop
 
 from loadtest.bench import callers
 from loadtest.bench.lab import Lab
-from loadtest.bench.report import Section, Target, table
+from loadtest.bench.report import table
 from loadtest.bench.texts import KB, Fresh
 from tokend_client import AsyncClient, Client
 
-_SEQUENCES, _STEPS, _WARM_STEPS, _UNARY_CALLS, _ROUNDS = 256, 600, 100, 2000, 7
+_SEQUENCES, _STEPS, _WARM_STEPS, _UNARY_CALLS, _ROUNDS = 256, 600, 100, 2000, 5
 _STOPS = ["\nUser:", "</answer>"]
-_STEPPED = "`Client.step_streams`"
 
 
-def measure(lab: Lab) -> Section:
+def measure(lab: Lab) -> str:
     with lab.tokend() as server, server.client() as client:
         texts = Fresh().take(16 * KB, _SEQUENCES)
         generations = [encoding.ids[: _WARM_STEPS + _STEPS] for encoding in client.encode_batch(texts, False)]
@@ -25,31 +24,20 @@ def measure(lab: Lab) -> Section:
         steps = [list(step) for step in zip(*generations, strict=True)]
         tokens = [[token] for generation in generations for token in generation][:_UNARY_CALLS]
         ways: dict[str, Callable[[], float]] = {
-            _STEPPED: lambda: _stepped(client, steps, expected, []),
-            "The same, with two stop strings each": lambda: _stepped(client, steps, expected, _STOPS),
-            "`AsyncClient`, a task for each sequence": lambda: uvloop.run(
-                _tasks(server.address, generations)
-            ),
-            "A unary Decode a token, one at a time": lambda: (
-                1 / mean(callers.time_each(client.decode, tokens)[0])
-            ),
-            "A unary Decode a token, all at once": lambda: uvloop.run(_unary(server.address, tokens)),
+            "`Client.step_streams`": lambda: _stepped(client, steps, expected, []),
+            "With two stop strings each": lambda: _stepped(client, steps, expected, _STOPS),
+            "`AsyncClient`, a task a sequence": lambda: uvloop.run(_tasks(server.address, generations)),
+            "A unary Decode a token": lambda: uvloop.run(_unary(server.address, tokens)),
         }
-        rounds = [{name: way() for name, way in ways.items()} for _ in range(_ROUNDS)]
+        rounds = [{name: way() for name, way in ways.items()} for _ in range(lab.size(_ROUNDS, 1))]
     rates = {name: median(each[name] for each in rounds) for name in ways}
-    markdown = f"""
+    return f"""
 ## Streaming decode
 
-{_SEQUENCES} sequences, each given one id a step for {_STEPS:,} steps, through the client; the median of
-{_ROUNDS} rounds.
+{_SEQUENCES} sequences, each given one id a step.
 
 {table(["", "Tokens a second"], [[name, rate] for name, rate in rates.items()])}
 """
-    best_unary = max(rate for name, rate in rates.items() if "unary" in name)
-    return Section(
-        markdown,
-        [Target("Streaming decode, against a unary call a token", rates[_STEPPED] / best_unary, 100)],
-    )
 
 
 def _stepped(client: Client, steps: list[list[int]], expected: list[str], stop: list[str]) -> float:

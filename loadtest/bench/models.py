@@ -1,0 +1,35 @@
+"""The models by name, each copied to a folder that every contender can load."""
+
+import json
+import shutil
+from pathlib import Path
+
+from tokend.text.sources import read_files
+
+HEADLINE = "gemma4"
+HUB = {
+    "gemma4": "google/gemma-4-E2B-it",
+    "gemma3": "google/gemma-3-1b-it",
+    "qwen3": "Qwen/Qwen3-0.6B",
+    "gptoss": "openai/gpt-oss-20b",
+    "gemma3vision": "google/gemma-3-4b-it",
+    "qwen3vl": "Qwen/Qwen3-VL-2B-Instruct",
+}
+TITLES = {"gemma4": "Gemma 4", "gemma3": "Gemma 3", "qwen3": "Qwen 3", "gptoss": "gpt-oss"}
+
+# vLLM insists on a config.json, which a copy of Gemma 3's tokenizer alone does not have.
+_GEMMA3_CONFIG = {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text", "vocab_size": 262_208}
+
+
+def copy_model(name: str, source: str, folder: Path) -> Path:
+    """The copy's context is long enough for any prompt here."""
+    files = read_files(source)
+    if "config.json" not in files and name != "gemma3":
+        raise SystemExit(f"{source} has no config.json, which vLLM needs")
+    config = json.loads(files.get("config.json") or json.dumps(_GEMMA3_CONFIG))
+    config.get("text_config", config)["max_position_embeddings"] = 1 << 22
+    shutil.rmtree(folder, ignore_errors=True)
+    for file, content in (files | {"config.json": json.dumps(config).encode()}).items():
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).write_bytes(content)
+    return folder
