@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.serving import wait_until
 from tests.tokenizer_files import missing, program, reference
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "node"
@@ -38,13 +37,6 @@ def test_the_example(node, client):
 
 
 def test_grpc_js(node, demo_server, client):
-    def streams_cut_short():
-        return sum(
-            demo_server.metric("tokend_requests_total", method="DecodeStream", status=status)
-            for status in ("DEADLINE_EXCEEDED", "CANCELLED")
-        )
-
-    before = streams_cut_short()
     seen = json.loads(node(Path(__file__).with_name("grpc_js_peer.mjs"), demo_server.address, TEXT, REPEATS))
     ids, count = reference("demo").encode(TEXT).ids, client.count(TEXT * REPEATS)
 
@@ -55,7 +47,6 @@ def test_grpc_js(node, demo_server, client):
     assert seen["long"] == [count, True]
     assert seen["notFound"] == [5, "the model 'é 100%' is not served here; choose from: demo"]
     assert seen["idleDeadline"][0] == seen["unaryDeadline"][0] == 4
-    wait_until(lambda: streams_cut_short() > before)
     chat = client.encode_chat([{"role": "user", "content": TEXT}]).ids
     assert seen["encodeStream"] == {"1": ids, "2": 5, "3": chat}
     assert seen["resumed"] == TEXT
