@@ -117,7 +117,8 @@ class AsyncClient:
     ) -> Encoding:
         """`add_generation_prompt` is true by default, unless `continue_final_message` is set."""
         request = self._requests.encode_chat(messages, tools, add_generation_prompt, model, options)
-        return results.read_chat(await self._dispatcher.call("EncodeChat", request, timeout, request_id))
+        reply = await self._dispatcher.call("EncodeChat", request, timeout, request_id)
+        return results.fitted(results.read_chat(reply), options)
 
     async def render(
         self,
@@ -131,7 +132,8 @@ class AsyncClient:
     ) -> Encoding:
         """The ids that vLLM would use for a whole request. `model` and the options replace the body's."""
         request = self._requests.render(body, api, model, options)
-        return results.read_prompt(await self._dispatcher.call("Render", request, timeout, request_id))
+        reply = await self._dispatcher.call("Render", request, timeout, request_id)
+        return results.fitted(results.read_prompt(reply), options)
 
     async def render_prompts(
         self,
@@ -145,7 +147,8 @@ class AsyncClient:
     ) -> list[Encoding]:
         """As `render`, for a body that may have several prompts."""
         request = self._requests.render(body, api, model, options)
-        return results.read_prompts(await self._dispatcher.call("Render", request, timeout, request_id))
+        reply = await self._dispatcher.call("Render", request, timeout, request_id)
+        return [results.fitted(prompt, options) for prompt in results.read_prompts(reply)]
 
     async def decode(
         self,

@@ -116,7 +116,8 @@ class Client:
     ) -> Encoding:
         """`add_generation_prompt` is true by default, unless `continue_final_message` is set."""
         request = self._requests.encode_chat(messages, tools, add_generation_prompt, model, options)
-        return results.read_chat(self._dispatcher.call("EncodeChat", request, timeout, request_id))
+        reply = self._dispatcher.call("EncodeChat", request, timeout, request_id)
+        return results.fitted(results.read_chat(reply), options)
 
     def render(
         self,
@@ -130,7 +131,8 @@ class Client:
     ) -> Encoding:
         """The ids that vLLM would use for a whole request. `model` and the options replace the body's."""
         request = self._requests.render(body, api, model, options)
-        return results.read_prompt(self._dispatcher.call("Render", request, timeout, request_id))
+        reply = self._dispatcher.call("Render", request, timeout, request_id)
+        return results.fitted(results.read_prompt(reply), options)
 
     def render_prompts(
         self,
@@ -144,7 +146,8 @@ class Client:
     ) -> list[Encoding]:
         """As `render`, for a body that may have several prompts."""
         request = self._requests.render(body, api, model, options)
-        return results.read_prompts(self._dispatcher.call("Render", request, timeout, request_id))
+        reply = self._dispatcher.call("Render", request, timeout, request_id)
+        return [results.fitted(prompt, options) for prompt in results.read_prompts(reply)]
 
     def decode(
         self,

@@ -4,6 +4,7 @@ import contextlib
 import json
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, Literal, TypedDict
 
 from tokend_client.errors import InvalidArgument
@@ -32,6 +33,8 @@ class RenderOptions(EncodeOptions, total=False):
     # Keep text in messages and tools from becoming control tokens. The default is the server's.
     escape_content: bool | None
     return_text: bool
+    # Drop the fewest oldest turns of a chat that leave at most this many ids.
+    fit_tokens: int | None
 
 
 class ChatOptions(RenderOptions, total=False):
@@ -126,6 +129,7 @@ class Requests:
             mm_processor_kwargs_json=_json(options.pop("mm_processor_kwargs", None), "mm_processor_kwargs"),
             escape_content=options.pop("escape_content", None),
             return_text=options.pop("return_text", False),
+            fit_tokens=_fit_tokens(options.pop("fit_tokens", None)),
             options=_options(options.pop("add_special_tokens", False), options),
         )
         if add_generation_prompt is not None:
@@ -148,6 +152,7 @@ class Requests:
             fingerprint=pin,
             escape_content=options.pop("escape_content", None),
             return_text=options.pop("return_text", False),
+            fit_tokens=_fit_tokens(options.pop("fit_tokens", None)),
             options=_options(options.pop("add_special_tokens", None), options) if options else None,
         )
         header = field_header(wire.RenderRequest.BODY_FIELD_NUMBER, len(data))
@@ -191,6 +196,14 @@ def flag(value: bool, name: str) -> bool:
             "pass a model as model=, and several texts to encode_batch (text pairs are not supported)"
         )
     return value if value is None else bool(value)
+
+
+def _fit_tokens(value: Any) -> int | None:
+    if value is None or (
+        isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) < 2**32
+    ):
+        return value if value is None else int(value)
+    raise InvalidArgument(f"fit_tokens cannot be {value!r}; give the number of ids that the chat may have")
 
 
 def _model_named_in(body: bytes | bytearray | memoryview) -> str | None:

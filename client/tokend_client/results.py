@@ -1,6 +1,6 @@
 """What calls give back, each read from the bytes of a reply."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -50,6 +50,11 @@ class Encoding:
     @property
     def truncated(self) -> bool:
         return self._reply.truncated
+
+    @property
+    def dropped_messages(self) -> int:
+        """How many went to meet `fit_tokens`, from just after the leading system messages."""
+        return self._reply.dropped_messages
 
     @property
     def tokens(self) -> list[str]:
@@ -132,6 +137,15 @@ def read_prompt(data: bytes) -> Encoding:
     if others:
         raise errors.InvalidArgument(f"the body has {1 + len(others)} prompts; use render_prompts for it")
     return first
+
+
+def fitted(encoding: Encoding, options: Mapping[str, object]) -> Encoding:
+    """Protobuf lets a server skip a field that it does not know."""
+    if options.get("fit_tokens") is not None and not encoding._reply.HasField("dropped_messages"):
+        raise errors.TokendError(
+            "the server is too old to know fit_tokens, and ignored it; upgrade the server"
+        )
+    return encoding
 
 
 def read_text(data: bytes) -> str:

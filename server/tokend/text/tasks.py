@@ -41,6 +41,7 @@ class Chat(Struct, gc=False):
     images: "ChatImages | None" = None
     # How much of the request was taken for images when memory was set aside for it.
     estimated_image_bytes: int = 0
+    fit_tokens: int | None = None
 
 
 class ImageSpan(Struct, gc=False):
@@ -63,3 +64,5 @@ class Encoded(Struct, gc=False):
     cache_hit_bytes: int = 0
     cache_miss_bytes: int = 0
     images: list[ImageSpan] | None = None
+    # None unless fit_tokens was asked for.
+    dropped_messages: int | None = None

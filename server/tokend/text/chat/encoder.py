@@ -7,13 +7,14 @@ from functools import cached_property
 
 from msgspec import Raw
 
-from tokend.errors import InvalidInput
+from tokend.errors import InvalidInput, checked
 from tokend.text.chat.boundaries import choose_boundary
 from tokend.text.chat.escaping.escaper import Escaped, Escaper
 from tokend.text.chat.history import HistoryCache, Lookup
 from tokend.text.chat.jinja.sandbox import BrokenTemplate
 from tokend.text.chat.template import ChatTemplate, choose_template
 from tokend.text.engine import pack_ids
+from tokend.text.fit import fit_chat
 from tokend.text.images.chat_images import ChatImages
 from tokend.text.images.estimate import NO_IMAGES, Estimate, check_estimate, scan
 from tokend.text.images.limits import DEFAULT_IMAGE_LIMITS, ImageLimits
@@ -108,6 +109,23 @@ class ChatEncoder:
         self, chats: Sequence[Chat], options: EncodeOptions, threads: int = 1
     ) -> list[Encoded | InvalidInput]:
         """A bad chat gives an error in its place."""
+        plain = iter(self._encode([chat for chat in chats if chat.fit_tokens is None], options, threads))
+        return [
+            next(plain) if chat.fit_tokens is None else self._fit(chat, chat.fit_tokens, options, threads)
+            for chat in chats
+        ]
+
+    def _fit(self, chat: Chat, limit: int, options: EncodeOptions, threads: int) -> Encoded | InvalidInput:
+        try:
+            return fit_chat(
+                lambda one, how: checked(self._encode([one], how, threads)[0]), chat, limit, options
+            )
+        except InvalidInput as error:
+            return error.with_traceback(None)
+
+    def _encode(
+        self, chats: Sequence[Chat], options: EncodeOptions, threads: int
+    ) -> list[Encoded | InvalidInput]:
         jobs = [self._start(chat, options) for chat in chats]
         texts = [
             segment.text

@@ -37,6 +37,7 @@ class Detokenize(Addressed, gc=False):
 class Body(Addressed, gc=False):
     # tokend's own, as in gRPC.
     escape_content: bool | None = None
+    fit_tokens: Annotated[int, Meta(ge=0)] | None = None
     # Only to be repeated in the reply.
     request_id: _Label | None = None
     cache_salt: _Label | None = None
@@ -72,6 +73,7 @@ class Completions(_Truncatable, gc=False):
     prompt_embeds: Raw = ABSENT
 
     def options(self, model: Model) -> EncodeOptions:
+        _refuse_fit(self)
         if self.suffix or self.prompt_embeds:
             for name in filter(lambda name: is_set(getattr(self, name)), ("suffix", "prompt_embeds")):
                 raise BadField(name, "is not supported, since only the engine knows its ids; send it there")
@@ -125,6 +127,8 @@ class Tokenize(ChatCompletions, gc=False):
         if is_set(self.messages) == (has_prompt := self.prompt is not None):
             fault = "and messages are both given; send one" if has_prompt else "or messages must be given"
             raise BadField("prompt", fault)
+        if has_prompt:
+            _refuse_fit(self)
         add_special_tokens = has_prompt if self.add_special_tokens is None else self.add_special_tokens
         return EncodeOptions(add_special_tokens, return_tokens=bool(self.return_token_strs))
 
@@ -180,6 +184,11 @@ def _longest_prompt(model: Model, field: str) -> int:
         raise BadField(field, "asks to fit the context length, which the model's configs do not state")
     # vLLM leaves room for one id of output.
     return model.max_length - 1
+
+
+def _refuse_fit(body: Body) -> None:
+    if body.fit_tokens is not None:
+        raise BadField("fit_tokens", "drops a chat's turns, and a prompt has none; truncate it instead")
 
 
 def _refuse_given_ids(transfer: _KvTransfer | None) -> None:

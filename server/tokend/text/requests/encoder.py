@@ -1,6 +1,7 @@
 """Encodes whole request bodies: each API's reader, then the model's template or Harmony."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec import Struct, structs
 
@@ -14,6 +15,7 @@ from tokend.text.requests.anthropic import read_messages
 from tokend.text.requests.completions import encode_prompts
 from tokend.text.requests.conversation import Conversation
 from tokend.text.requests.fields import Limits, is_set, parse_field
+from tokend.text.requests.fit import fit_request
 from tokend.text.requests.harmony import turns
 from tokend.text.requests.harmony.controls import uses_harmony
 from tokend.text.requests.harmony.encoder import HarmonyEncoder
@@ -50,7 +52,7 @@ class RequestEncoder:
         results: list[list[Encoded] | InvalidInput] = []
         for request in requests:
             try:
-                results.append(self._encode(request, options, threads))
+                results.append(self._encode_or_fit(request, options, threads))
             except InvalidInput as error:
                 # Its frames would keep the parsed body alive.
                 error.__context__ = None
@@ -64,6 +66,12 @@ class RequestEncoder:
             messages = body.input if isinstance(body, bodies.Responses) else body.messages
             return self._chats.estimate_images(messages, is_set(body.mm_processor_kwargs))
         return NO_IMAGES
+
+    def _encode_or_fit(self, request: Request, options: EncodeOptions, threads: int) -> list[Encoded]:
+        encode = partial(self._encode, threads=threads)
+        if (limit := request.body.fit_tokens) is None:
+            return encode(request, options)
+        return [fit_request(lambda one, how: encode(one, how)[0], request, limit, options, self._limits)]
 
     def _encode(self, request: Request, options: EncodeOptions, threads: int) -> list[Encoded]:
         body, harmony = request.body, self._harmony

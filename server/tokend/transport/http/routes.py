@@ -31,6 +31,7 @@ class _Rendered(Struct, omit_defaults=True, gc=False):
     token_offsets: list[Raw] | None = None
     cache_salt: str | None = None
     features: Json | None = None
+    dropped_messages: int | None = None
 
 
 def _render_route(api: str, id_prefix: str) -> Route:
@@ -61,7 +62,12 @@ def _rendered(request_id: str, call: Call, body: Body, encoded: Encoded) -> _Ren
         json_spans(encoded.offsets) if encoded.offsets else None,
         body.cache_salt,
         json_features(encoded.images) if encoded.images else None,
+        encoded.dropped_messages,
     )
+
+
+def _dropped(encoded: Encoded) -> Json:
+    return {} if encoded.dropped_messages is None else {"dropped_messages": encoded.dropped_messages}
 
 
 async def count_tokens(service: Service, call: Call, data: bytes) -> Json:
@@ -69,8 +75,9 @@ async def count_tokens(service: Service, call: Call, data: bytes) -> Json:
     served = _select(service, call, body)
     options = structs.replace(body.options(served.model), count_only=True)
     [result] = await render.submit(service, call, served, body, options)
-    count = render.prompts_of(result)[0].count
-    return {"input_tokens": count, "context_management": {"original_input_tokens": count}}
+    [encoded] = render.prompts_of(result)
+    original = {"original_input_tokens": encoded.count}
+    return {"input_tokens": encoded.count, "context_management": original, **_dropped(encoded)}
 
 
 async def tokenize(service: Service, call: Call, data: bytes) -> Json:
@@ -83,6 +90,7 @@ async def tokenize(service: Service, call: Call, data: bytes) -> Json:
         "max_model_len": served.model.max_length,
         "tokens": json_ids(encoded.ids),
         "token_strs": encoded.tokens,
+        **_dropped(encoded),
     }
 
 

@@ -134,6 +134,7 @@ def submit_chat(service: Service, call: Call, data: bytes) -> Job[Encoded | Requ
         template_args=_json_field(request.template_args_json, "template_args_json", dict, depth),
         escape_content=flag(request, "escape_content", service.escape_content),
         return_text=request.return_text,
+        fit_tokens=request.fit_tokens if request.HasField("fit_tokens") else None,
         mm_processor_kwargs=_json_field(
             request.mm_processor_kwargs_json, "mm_processor_kwargs_json", dict, depth
         ),
@@ -152,6 +153,8 @@ def submit_body(service: Service, call: Call, data: bytes) -> Job[Any]:
         service.select(call, name, body.fingerprint)
     if request.HasField("escape_content"):
         body.escape_content = request.escape_content
+    if request.HasField("fit_tokens"):
+        body.fit_tokens = request.fit_tokens
     of_body = body.options(served.model)
     options = options_of(request, of_body)
     if options is not of_body:
@@ -197,6 +200,8 @@ def _encoding_parts(encoded: Encoded) -> list[bytes]:
     counts = wire.EncodeResponse(count=encoded.count)
     if encoded.truncated:
         counts.truncated = True
+    if encoded.dropped_messages is not None:
+        counts.dropped_messages = encoded.dropped_messages
     if encoded.images:
         for image in encoded.images:
             counts.images.add(offset=image.offset, length=image.length, hash=image.hash)

@@ -1,0 +1,169 @@
+"""Fits a chat to a number of ids, by dropping the fewest oldest turns.
+
+It works on the caller's own list, whichever API that is for. So the result is exactly what the shorter
+chat would have given, with its images and whatever the template or Harmony makes of it.
+
+Dropping a turn is taken never to add ids. A bisection of whole chats would render a long one ten times,
+so the cut is first estimated from samples that add up to one render, and then two whole chats confirm it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import takewhile
+from typing import Any, TypeVar
+
+from msgspec import structs
+
+from tokend.errors import BadField, InvalidInput
+from tokend.text.spec import Json
+from tokend.text.tasks import Chat, Encoded, EncodeOptions
+
+T = TypeVar("T")
+
+# Ends each sample, so that a template treats the turns before it as history.
+SHORT_QUESTION: Json = {"role": "user", "content": "?"}
+SAMPLE_OPTIONS = EncodeOptions(add_special_tokens=False, count_only=True)
+
+_INSTRUCTING = ("system", "developer")
+_RESULT_ROLES = ("tool", "function", "ipython")
+
+
+def refuse_truncation(options: EncodeOptions) -> None:
+    if options.max_tokens is not None:
+        raise BadField("fit_tokens", "cannot be combined with truncation; ask for only one of them")
+
+
+def fit_chat(
+    encode: Callable[[Chat, EncodeOptions], Encoded], chat: Chat, limit: int, options: EncodeOptions
+) -> Encoded:
+    refuse_truncation(options)
+    shorter = partial(structs.replace, chat, estimated_image_bytes=0)
+    return fit(
+        encode(chat, options),
+        limit,
+        lambda: (chat.messages, chat.messages),
+        lambda kept: encode(shorter(messages=kept), options),
+        lambda some: encode(shorter(messages=[*some, SHORT_QUESTION], tools=None), SAMPLE_OPTIONS).count,
+    )
+
+
+def fit(
+    whole: Encoded,
+    limit: int,
+    read: Callable[[], tuple[list[T], list[Json]]],
+    encode: Callable[[list[T]], Encoded],
+    count_sample: Callable[[list[T]], int],
+) -> Encoded:
+    """Raises InvalidInput.
+
+    Args:
+        whole: The chat with all its messages, which are thereby known to be valid.
+        limit: The most ids.
+        read: Gives the messages as the next two take them, and as JSON objects.
+        encode: The chat with only these messages.
+        count_sample: The ids of these messages and SHORT_QUESTION, with no tools or instructions.
+    """
+    whole.dropped_messages = 0
+    if whole.count <= limit:
+        return whole
+    messages, parsed = read()
+    starts = _possible_starts(parsed)
+    head, last = starts[0], len(starts) - 1
+    # The chat is too long from starts[low], and fits from starts[high].
+    low, high, step = 0, last + 1, 1
+    count, best = whole.count, None
+    index = _estimate(count_sample, messages, starts, whole.count - limit)
+    while high - low > 1:
+        encoded = encode(messages[:head] + messages[starts[index] :])
+        if encoded.count <= limit:
+            high, best, index = index, encoded, index - step
+        else:
+            low, count, index = index, encoded.count, index + step
+        index, step = index if low < index < high else (low + high) // 2, 2 * step
+    if best is None:
+        later = parsed[starts[last] :]
+        raise BadField(
+            "fit_tokens",
+            f"is {limit}, but the least possible chat needs {count} ids; allow more, or shorten the system "
+            "messages, the tools or the last turn"
+            + (". A message that changes the tools is never dropped" if any(map(_sets_tools, later)) else ""),
+        )
+    best.dropped_messages = starts[high] - head
+    # Later renders find in the history cache what the first one put there.
+    best.cache_hit_bytes, best.cache_miss_bytes = whole.cache_hit_bytes, whole.cache_miss_bytes
+    return best
+
+
+def _estimate(count: Callable[[list[T]], int], messages: list[T], starts: list[int], excess: int) -> int:
+    """The first of `starts` that drops `excess` ids, if the ids of turns simply add up."""
+    low, high = 0, len(starts) - 1
+    try:
+        overhead = count([]) if high > 1 else 0
+        while high - low > 1:
+            middle = (low + high) // 2
+            ids = count(messages[starts[low] : starts[middle]]) - overhead
+            if ids >= excess:
+                high = middle
+            else:
+                low, excess = middle, excess - ids
+    except InvalidInput:  # The template wants its tools, say. The search will only take longer.
+        pass
+    return high
+
+
+def _possible_starts(messages: Sequence[Json]) -> list[int]:
+    """Where the leading system messages end, and then each user's turn at which a chat may start again."""
+    head = sum(1 for _ in takewhile(_is_instruction, messages))
+    starts, latest_call = [head], None
+    calls: dict[str, int] = {}
+    for index in range(head, len(messages)):
+        message = messages[index]
+        results = [*_results(message)]
+        for call_id in results:
+            # Some clients give no ids. A turn that began after the call is no place to start.
+            if (call := calls.get(call_id, latest_call)) is not None:
+                while starts[-1] > call:
+                    starts.pop()
+        for call_id in _calls(message):
+            calls[call_id] = latest_call = index
+        if index > head and message.get("role") == "user" and not results:
+            starts.append(index)
+    keep = next((index for index in range(head, len(messages)) if _sets_tools(messages[index])), None)
+    return starts if keep is None else [start for start in starts if start <= keep]
+
+
+# Each of these reads OpenAI's messages, Anthropic's, and the items of the Responses API.
+
+
+def _is_instruction(message: Json) -> bool:
+    return message.get("role") in _INSTRUCTING or message.get("type") == "additional_tools"
+
+
+def _sets_tools(message: Json) -> bool:
+    return _is_instruction(message) and bool(
+        message.get("tools") or _blocks(message, "tool_addition") or _blocks(message, "tool_removal")
+    )
+
+
+def _calls(message: Json) -> Iterator[str]:
+    for call in _objects(message.get("tool_calls")) + _blocks(message, "tool_use"):
+        yield str(call.get("id"))
+    if message.get("function_call") or str(message.get("type")).endswith("_call"):
+        yield str(message.get("call_id"))
+
+
+def _results(message: Json) -> Iterator[str]:
+    if message.get("role") in _RESULT_ROLES:
+        yield str(message.get("tool_call_id"))
+    elif str(message.get("type")).endswith("_output"):
+        yield str(message.get("call_id"))
+    for block in _blocks(message, "tool_result"):
+        yield str(block.get("tool_use_id"))
+
+
+def _blocks(message: Json, kind: str) -> list[Json]:
+    return [block for block in _objects(message.get("content")) if block.get("type") == kind]
+
+
+def _objects(value: Any) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
