@@ -56,16 +56,16 @@ def main(
         started = time.monotonic()
         click.echo(f"Running {name}...", err=True)
         try:
-            SCENARIOS[name](trial)
+            SCENARIOS[name].run(trial)
         except StartupError as error:
             raise click.ClickException(str(error)) from None
         except Exception as error:
             traceback.print_exc()
             trial.require("Ran to its end", False, f"({type(error).__name__})")
-        click.echo(f"{(section := report.section(name, trial))}\n")
+        click.echo(f"{report.details(name, trial)}\n")
         click.echo(f"{name} took {time.monotonic() - started:.0f} s.", err=True)
         if page:
-            report.merge(page, name, section)
+            report.merge(page, name, report.row(name, trial))
         if trial.failures:
             failed.append(name)
     if failed:

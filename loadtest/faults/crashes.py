@@ -106,7 +106,7 @@ def _part(ids: list[int], index: int, parts: int) -> list[int]:
 
 
 def restarts(trial: Trial) -> None:
-    """Workers are killed again and again, with a checked call and a scrape after each restart."""
+    """Workers are killed again and again."""
     [case], rounds = trial.cases(trial.source).texts(1, 64), trial.amount(10, 500)
     scrapes, usage, wrong, decreases = [], [], 0, 0
     counters: dict[str, float] = {}

@@ -128,7 +128,6 @@ def flood(trial: Trial) -> None:
             _exceed_capacity(trial, server, cases, 64, trial.amount(1, 10), _FLOOD_CPU_SHARE)
         )
         over = phases[1]
-        # The wait is inside gRPC, which gives up on a call only after whole seconds.
         trial.count("Accepted calls", len(over.accepted), least=1)
         trial.note("Refusals", len(over.refused))
         either = percentile(over.accepted + over.refused, 0.99)

@@ -1,53 +1,65 @@
-"""Writes each scenario's figures into a Markdown page, leaving those of other scenarios as they are."""
+"""Prints all of a scenario's figures, and keeps one row for it in a Markdown page."""
 
 import datetime
 import os
 import platform
 import re
-from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 
 from loadtest.faults.scenarios import SCENARIOS
-from loadtest.faults.trial import Trial
+from loadtest.faults.trial import Figure, Trial
 
 START, END = "<!-- figures: written by `make soak` -->", "<!-- end of figures -->"
+_HEADER = ["| Scenario | Fault | Measured | Criteria met |", "|---|---|---|---|"]
 
 
-def section(name: str, trial: Trial) -> str:
+def details(name: str, trial: Trial) -> str:
     rows = [
         f"| {_cell(figure.name)} | {_cell(figure.value)} | {figure.criterion} | "
         f"{('pass' if figure.passed else '**FAIL**') if figure.criterion else ''} |"
         for figure in trial.figures
     ]
-    form = f"Long form{f' at scale {trial.scale:g}' * (trial.scale != 1)}" if trial.long else "Short form"
-    setting = f"{form}, tokenizer `{', '.join(sorted(trial.models))}`, {datetime.date.today()}. {_machine()}"
-    table = ["| Figure | Measured | Criterion | |", "|---|---|---|---|", *rows]
-    return "\n".join([f"### {name}", "", SCENARIOS[name].__doc__ or "", "", *table, "", setting])
+    form = f"long form at scale {trial.scale:g}" if trial.long else "short form"
+    title = f"### {name}: {form}, on {', '.join(sorted(trial.models))}"
+    return "\n".join([title, "", "| Figure | Measured | Criterion | |", "|---|---|---|---|", *rows])
 
 
-def merge(page: Path, name: str, text: str) -> None:
+def row(name: str, trial: Trial) -> str:
+    """The scenario's headline figures, and any that failed."""
+    run, headlines = SCENARIOS[name]
+    shown = [figure for figure in trial.figures if re.search(headlines, figure.name) or not figure.passed]
+    judged = sum(bool(figure.criterion) for figure in trial.figures)
+    figures = "; ".join(map(_phrase, shown))
+    return f"| `{name}` | {run.__doc__} | {figures} | {judged - len(trial.failures)}/{judged} |"
+
+
+def merge(page: Path, name: str, new_row: str) -> None:
+    """The rows of other scenarios stay as they are."""
     content = page.read_text(encoding="utf-8") if page.exists() else ""
     if START not in content:
         content += f"{START}\n{END}\n"
     before, _, rest = content.partition(START)
-    figures, _, after = rest.partition(END)
-    sections = {
-        match[1]: match[0].strip() for match in re.finditer(r"(?ms)^### (\S+).*?(?=^### |\Z)", figures)
-    }
-    sections[name] = text
-    ordered = [sections[scenario] for scenario in SCENARIOS if scenario in sections]
-    page.write_text("\n\n".join([before + START, *ordered, END + after]), encoding="utf-8")
+    table, _, after = rest.partition(END)
+    rows = {match[1]: match[0] for match in re.finditer(r"(?m)^\| `(\S+)` \|.*", table)} | {name: new_row}
+    lines = [*_HEADER, *(rows[scenario] for scenario in SCENARIOS if scenario in rows)]
+    page.write_text(
+        "\n\n".join([before + START, "\n".join(lines), _setting(), END + after]), encoding="utf-8"
+    )
+
+
+def _phrase(figure: Figure) -> str:
+    return _cell(f"{figure.name}: {figure.value}" + f" (**FAIL**: {figure.criterion})" * (not figure.passed))
 
 
 def _cell(text: str) -> str:
     return " ".join(text.split()).replace("|", "\\|")
 
 
-def _machine() -> str:
+def _setting() -> str:
     [cpu, *_] = [*re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()), platform.machine()]
     return (
         f"{len(os.sched_getaffinity(0))} cores of {cpu}, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
-        f"Python {platform.python_version()}, grpcio {version('grpcio')}, tokenizers {version('tokenizers')}."
+        f"Python {platform.python_version()}, {datetime.date.today()}."
     )

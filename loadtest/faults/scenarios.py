@@ -1,6 +1,7 @@
 """Every scenario by name, in running order. A scenario's docstring is its line in the report."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from loadtest.faults import (
     callers,
@@ -16,27 +17,34 @@ from loadtest.faults import (
 )
 from loadtest.faults.trial import Trial
 
-SCENARIOS: dict[str, Callable[[Trial], None]] = {
-    scenario.__name__.replace("_", "-"): scenario
-    for scenario in (
-        crashes.kill,
-        crashes.kill_unix,
-        crashes.freeze,
-        crashes.rolling_restart,
-        crashes.restarts,
-        overload.overload,
-        overload.flood,
-        overload.short_beside_long,
-        fairness.fair_share,
-        fairness.stop_strings,
-        fairness.repeated_boundary,
-        memory.memory_limit,
-        callers.never_read,
-        callers.cancel,
-        resets.million_cancels,
-        deadlines.step_deadlines,
-        limits.over_limit,
-        scaling.scaling,
-        soak.soak,
+
+class Scenario(NamedTuple):
+    run: Callable[[Trial], None]
+    # Matches the names of the figures that its row of the report shows.
+    headlines: str
+
+
+SCENARIOS = {
+    run.__name__.replace("_", "-"): Scenario(run, headlines)
+    for run, headlines in (
+        (crashes.kill, "Slowest|Failed"),
+        (crashes.kill_unix, "Slowest|Failed"),
+        (crashes.freeze, "Slowest|Failed"),
+        (crashes.rolling_restart, "Longest|Failed"),
+        (crashes.restarts, "Restarts|Growth in memory"),
+        (overload.overload, "Goodput|(Accepted calls|Refusals), p99"),
+        (overload.flood, "Goodput|Answers"),
+        (overload.short_beside_long, "Short requests, p99"),
+        (fairness.fair_share, "polite caller: (p99|none)"),
+        (fairness.stop_strings, "Rise|longest"),
+        (fairness.repeated_boundary, "longest"),
+        (memory.memory_limit, "peak|largest"),
+        (callers.never_read, "Rise|Time to drop"),
+        (callers.cancel, "server's memory"),
+        (resets.million_cancels, "Growth"),
+        (deadlines.step_deadlines, "checked|Wrong"),
+        (limits.over_limit, "Workers lost"),
+        (scaling.scaling, "^Text"),
+        (soak.soak, "Duration|checked|Growth in the server"),
     )
 }

@@ -12,7 +12,7 @@ from loadtest.faults.trial import MIB, Trial
 
 
 def soak(trial: Trial) -> None:
-    """Mixed traffic through both clients. Growth is from the second quarter of the run to the last."""
+    """Mixed traffic. Growth is from the second quarter of the run to the last."""
     cases, seconds = trial.cases(trial.source), trial.soak_minutes * 60 if trial.long else 1
     server_memory, client_memory, samples = [], [], 40 if trial.long else 8
     with Server(trial.source, workers=2) as server:

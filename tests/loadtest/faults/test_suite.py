@@ -37,12 +37,12 @@ def test_a_run_replaces_only_its_own_figures(tmp_path):
     page.write_text(f"Before\n\n{report.START}\n{report.END}\n\nAfter\n")
     for name, calls in (("soak", 111), ("kill", 222), ("soak", 333)):
         trial = Trial()
-        trial.note("Calls", calls)
-        report.merge(page, name, report.section(name, trial))
+        trial.note("Failed calls, of those checked", calls)
+        report.merge(page, name, report.row(name, trial))
     text = page.read_text()
     assert text.startswith("Before\n") and text.endswith("\nAfter\n")
-    assert "| 111 |" not in text
-    assert text.index("| 222 |") < text.index("| 333 |")
+    assert ": 111 |" not in text
+    assert text.index(": 222 |") < text.index(": 333 |")
 
 
 def test_the_command_fails_when_a_scenario_does(tmp_path):
