@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokend_client import Client, InvalidArgument
 from tokend_client.requests import Api
+
+if TYPE_CHECKING:
+    from tokend.cli.local import LocalTokenizer
 
 Json = dict[str, Any]
 
@@ -36,7 +39,7 @@ def api_of(body: Json) -> Api:
     return "messages" if is_anthropic else "chat"
 
 
-def dropped_text(client: Client, body: Json, api: Api, model: str | None) -> list[str]:
+def dropped_text(client: "Client | LocalTokenizer", body: Json, api: Api, model: str | None) -> list[str]:
     """The paths of the texts and tools that do not reach the prompt.
 
     A template may trim or escape a text, so a copy of the body is rendered with a mark after each.

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import click
 
@@ -17,24 +17,29 @@ class Input:
     text: str
     # None for an argument or standard input.
     file: str | None = None
+    # For a row of JSON Lines.
+    line: int | None = None
 
     @property
     def name(self) -> str:
-        return self.file or "the input"
+        return (f"line {self.line} of " if self.line else "") + (self.file or "the input")
 
     def json_lines(self) -> list["Input"]:
-        """An input for each line, if each is a JSON object. Otherwise just this one."""
-        lines = [line.strip() for line in self.text.split("\n") if line.strip()]
-        if lines and all(line.startswith("{") and line.endswith("}") for line in lines):
-            return [Input(line, self.file) for line in lines]
-        return [self]
+        """An input for each line if most are JSON objects or arrays, though some may be broken."""
+        lines = [
+            (number, line.strip()) for number, line in enumerate(self.text.split("\n"), 1) if line.strip()
+        ]
+        rows = sum(line[0] + line[-1] in ("{}", "[]") for _, line in lines)
+        if len(lines) < 2 or 2 * rows < len(lines) or _is_json(self.text):
+            return [self]
+        return [Input(line, self.file, number) for number, line in lines]
 
     def sequences(self) -> list["Input"]:
         """An input for each line that `tokend encode` printed. A column of single ids is one sequence."""
         lines = [line for line in self.text.split("\n") if line.strip()]
         if re.fullmatch(r"[0-9\s]+", self.text) and any(len(line.split()) > 1 for line in lines):
             return [Input(line, self.file) for line in lines]
-        return self.json_lines()
+        return self.json_lines() if self.text.lstrip().startswith("{") else [self]
 
     def ids(self) -> list[int]:
         """From what `tokend encode` prints, with or without --json, or a JSON array."""
@@ -70,16 +75,28 @@ class Input:
 
 def read_inputs(arguments: Sequence[str], files: Sequence[Path], *, verbatim: bool = False) -> list[Input]:
     if (not arguments and not files) or list(arguments) == ["-"]:
-        if sys.stdin is None:
-            raise click.ClickException("standard input is closed; give an argument or --file")
-        if sys.stdin.isatty():
-            click.echo("Reading standard input; end it with Ctrl-D.", err=True)
-        inputs = [Input(decode_file(sys.stdin.buffer.read(), "standard input", verbatim=verbatim))]
+        inputs = [Input(decode_file(standard_input().read(), "standard input", verbatim=verbatim))]
     else:
         inputs = [Input(argument) for argument in arguments]
     return inputs + [
         Input(decode_file(path.read_bytes(), str(path), verbatim=verbatim), str(path)) for path in files
     ]
+
+
+def standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise click.ClickException("standard input is closed; give an argument or --file")
+    if sys.stdin.isatty():
+        click.echo("Reading standard input; end it with Ctrl-D.", err=True)
+    return sys.stdin.buffer
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def decode_file(content: bytes, name: str, *, verbatim: bool = False) -> str:

@@ -15,7 +15,8 @@ from tokend.scheduling.batch import Job
 from tokend.scheduling.call import Call
 from tokend.scheduling.service import Service
 from tokend.text.json_input import count_values, parse_json
-from tokend.text.requests.bodies import PARSERS
+from tokend.text.model import Model
+from tokend.text.requests.bodies import PARSERS, Body
 from tokend.text.tasks import Chat, Encoded, EncodeOptions, OffsetUnit
 from tokend.transport.rpc.fields import has_more_fields_than
 from tokend_client.framing import field_header
@@ -151,18 +152,24 @@ def submit_body(service: Service, call: Call, data: bytes) -> Job[Any]:
     served = service.select(call, name, request.fingerprint)
     if body.fingerprint:
         service.select(call, name, body.fingerprint)
+    options = merge_into_body(request, body, served.model)
+    return render.submit(service, call, served, body, options, request.return_text)
+
+
+def merge_into_body(request: wire.RenderRequest, body: Body, model: Model) -> EncodeOptions:
+    """What the request sets replaces what its body asks for."""
     if request.HasField("escape_content"):
         body.escape_content = request.escape_content
     if request.HasField("fit_tokens"):
         body.fit_tokens = request.fit_tokens
-    of_body = body.options(served.model)
+    of_body = body.options(model)
     options = options_of(request, of_body)
     if options is not of_body:
         options = structs.replace(options, offsets=options.offsets or of_body.offsets)
         if options.max_tokens is None:
             names = ("max_tokens", "truncation_side", "truncation")
             options = structs.replace(options, **{name: getattr(of_body, name) for name in names})
-    return render.submit(service, call, served, body, options, request.return_text)
+    return options
 
 
 def _json_message(message: wire.ChatMessage, depth: int) -> Any:
