@@ -5,7 +5,7 @@ import http.client
 import os
 import socket
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from conformance.answers import post
@@ -53,7 +53,9 @@ def trl_templates() -> Path:
 
 
 @contextlib.contextmanager
-def running(name: str, folder: Path, flags: Sequence[str]) -> Iterator[tuple[str, int]]:
+def running(
+    name: str, folder: Path, flags: Sequence[str], variables: Mapping[str, str] | None = None
+) -> Iterator[tuple[str, int]]:
     """Gives its address and its process id."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -65,7 +67,11 @@ def running(name: str, folder: Path, flags: Sequence[str]) -> Iterator[tuple[str
     with (
         log.open("w") as output,
         subprocess.Popen(
-            command, cwd=folder.parent, env=os.environ | _VARIABLES, stdout=output, stderr=output
+            command,
+            cwd=folder.parent,
+            env={**os.environ, **_VARIABLES, **(variables or {})},
+            stdout=output,
+            stderr=output,
         ) as process,
     ):
         try:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,10 @@ def imports_of(folder):
 def test_the_client_stands_alone(source, tmp_path):
     install(source / "client", tmp_path / "site", CC="false", CXX="false")
     assert (tmp_path / "site" / "tokend_client" / "proto" / "wire_pb2.pyi").exists()
+    [distribution] = distributions(path=[str(tmp_path / "site")])
+    [plugin] = distribution.entry_points.select(group="vllm.general_plugins")
+    assert callable(plugin.load())
+    (tmp_path / "site" / "tokend_client" / "vllm_plugin" / "renderer.py").unlink()  # Only vLLM imports it.
     needed = {name.split(".")[0] for name in imports_of(tmp_path / "site")} - sys.stdlib_module_names
     assert needed == {"google", "grpc", "tokend_client"}
 
