@@ -39,6 +39,8 @@ demo: $(REFERENCE)/.ready ## Retrain the demo tokenizer
 
 conformance: $(VENV)/.loadtest ## Compare with the real vLLM, which it installs unless TOKEND_VLLM_ENV names one
 	$(PYTHON) -m conformance $(ARGS)
+	$(if $(ARGS),,$(PYTHON) -m conformance.plugin)
+	$(if $(ARGS),,$(PYTHON) -m conformance.hf)
 
 agreement: $(VENV)/.test $(REFERENCE)/.ready ## Compare each engine with `tokenizers` on STRINGS awkward strings
 	TOKEND_TEST_STRINGS=$(STRINGS) TOKEND_TEST_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python \

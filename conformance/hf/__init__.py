@@ -1,0 +1,1 @@
+"""Compares RemoteTokenizer with the real `transformers`."""
