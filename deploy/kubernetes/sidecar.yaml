@@ -1,4 +1,4 @@
-# tokend beside a frontend, over a unix socket. For Kubernetes 1.29 or later.
+# tokend beside a frontend, here vLLM, over a unix socket. For Kubernetes 1.29 or later.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -23,6 +23,8 @@ spec:
             - serve
             # Add @COMMIT, so that pods started on different days have the same files.
             - HuggingFaceTB/SmolLM2-135M-Instruct
+            # The ids of AutoTokenizer, which is what vLLM runs.
+            - --like-transformers
             - --listen=unix:/run/tokend/grpc.sock
             - --http=unix:/run/tokend/http.sock
             # Only health and metrics can be reached from outside the pod.
@@ -42,6 +44,7 @@ spec:
             httpGet: { path: /readyz, port: tokend-monitor }
             periodSeconds: 1
             failureThreshold: 300
+          # It takes the whole pod out of service. Drop it to let vLLM go on with its own tokenizer.
           readinessProbe:
             httpGet: { path: /readyz, port: tokend-monitor }
             periodSeconds: 2
@@ -62,11 +65,21 @@ spec:
             - { name: tokend-sockets, mountPath: /run/tokend }
             - { name: tokend-tmp, mountPath: /tmp }
       containers:
-        - name: frontend
-          image: registry.example.com/your-frontend:1.0
+        - name: vllm
+          # vLLM's image, after `pip install ./client`. See docs/vllm.md.
+          image: registry.example.com/vllm-with-tokend-client:0.35.0
+          command: [vllm, serve]
+          # The same model as tokend's. Its @COMMIT is --revision here.
+          args: [HuggingFaceTB/SmolLM2-135M-Instruct, --tokenizer-mode=tokend, --port=8000]
           env:
-            # The `tokend` command reads this. Give the same to Client().
+            # The plugin and the `tokend` command read this. Any other frontend gives it to Client().
             - { name: TOKEND_ADDRESS, value: "unix:/run/tokend/grpc.sock" }
+          ports:
+            - { name: http, containerPort: 8000 }
+          resources:
+            limits: { nvidia.com/gpu: "1" }
+          readinessProbe:
+            httpGet: { path: /health, port: http }
           volumeMounts:
             # The whole folder, never a subPath: each worker has a socket, and restarts replace them.
             - { name: tokend-sockets, mountPath: /run/tokend }

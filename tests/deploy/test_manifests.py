@@ -13,6 +13,7 @@ from tests.deploy.pool import DEPLOY
 from tests.serving import Server, tokend
 from tests.tokenizer_files import program, reference
 from tokend.cli.serve import serve
+from tokend_client.vllm_plugin import MODE
 
 
 def resources(name):
@@ -77,6 +78,7 @@ def test_the_sidecars_flags_serve_the_frontends_address(tmp_path_factory):
     [frontend] = pod["containers"]
     [shared] = frontend["volumeMounts"]
     assert shared in container["volumeMounts"]
+    assert frontend["args"][:2] == [container["args"][1], f"--tokenizer-mode={MODE}"]
     volume = tmp_path_factory.mktemp("run")
 
     def here(text):
