@@ -113,7 +113,7 @@ spec:
   selector:
     matchLabels: { app.kubernetes.io/name: tokend }
 ---
-# Needs a metrics adapter that serves tokend_saturation: see docs/deployment.md.
+# Needs a metrics adapter that serves tokend_saturation: see ../prometheus/adapter.yml.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
