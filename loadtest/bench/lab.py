@@ -87,7 +87,14 @@ class Lab:
 
     def vllm_rs(self, *flags: object, model: str = HEADLINE) -> contextlib.AbstractContextManager[Peer]:
         command = [self._vllm_rs, "render", self.model(model), "--served-model-name", model, *flags]
-        return _serving([*command, "--host", "127.0.0.1", "--port"])
+        return _serving(
+            [*command, "--host", "127.0.0.1", "--port"],
+            TIKTOKEN_ENCODINGS_BASE=str(self.model(model)),
+            VLLM_SYSTEM_START_DATE=DATE,
+            # A log line for each request would be unfair to vllm-rs: tokend writes none.
+            RUST_LOG="error",
+            VLLM_LOGGING_LEVEL="ERROR",
+        )
 
     @contextlib.contextmanager
     def vllm_python(self, *flags: str, model: str = HEADLINE) -> Iterator[Peer]:
@@ -179,7 +186,7 @@ def pinned(cores: Collection[int]) -> list[str]:
 
 
 @contextlib.contextmanager
-def _serving(command: list[object]) -> Iterator[Peer]:
+def _serving(command: list[object], **variables: str) -> Iterator[Peer]:
     """Runs a command whose last argument is its port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -193,8 +200,7 @@ def _serving(command: list[object]) -> Iterator[Peer]:
     with subprocess.Popen(
         [*pinned(SERVER_CORE), *map(str, command), str(port)],
         cwd=ROOT,
-        # A log line for each request would be unfair to vllm-rs: tokend writes none.
-        env=os.environ | {"RUST_LOG": "error", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_SYSTEM_START_DATE": DATE},
+        env=os.environ | variables,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     ) as process:

@@ -1,10 +1,12 @@
 """The models by name, each copied to a folder that every contender can load."""
 
+import base64
 import json
 import shutil
 from pathlib import Path
 
-from tokend.text.sources import read_files
+from tokend.text.byte_level import token_to_bytes
+from tokend.text.sources import TOKENIZER, read_files
 
 HEADLINE = "gemma4"
 HUB = {
@@ -28,8 +30,16 @@ def copy_model(name: str, source: str, folder: Path) -> Path:
         raise SystemExit(f"{source} has no config.json, which vLLM needs")
     config = json.loads(files.get("config.json") or json.dumps(_GEMMA3_CONFIG))
     config.get("text_config", config)["max_position_embeddings"] = 1 << 22
+    if name == "gptoss":
+        files["o200k_base.tiktoken"] = _tiktoken_ranks(files[TOKENIZER])
     shutil.rmtree(folder, ignore_errors=True)
     for file, content in (files | {"config.json": json.dumps(config).encode()}).items():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).write_bytes(content)
     return folder
+
+
+def _tiktoken_ranks(tokenizer: bytes) -> bytes:
+    """The vocabulary as vllm-rs's Harmony library reads it. It would download the same bytes."""
+    ranks = sorted((rank, token) for token, rank in json.loads(tokenizer)["model"]["vocab"].items())
+    return b"".join(b"%s %d\n" % (base64.b64encode(token_to_bytes(token)), rank) for rank, token in ranks)

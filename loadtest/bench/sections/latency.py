@@ -48,7 +48,7 @@ def measure(lab: Lab) -> str:
 ## Latency
 
 Milliseconds of a lone call from Python, and tokend's speed as a multiple of `vllm-rs render`'s. Over gRPC
-the result is the ids' buffer; over HTTP, a list. Chats have turns of 2 KB.
+the result is the ids' buffer; over HTTP, a list. Chats are request bodies, with turns of 2 KB.
 
 {table(["", "", *TITLES.values()], rows)}
 
@@ -64,7 +64,7 @@ def _measure(lab: Lab, model: str) -> dict[str, Medians]:
         # A server for each route, since both get the same texts.
         client = stack.enter_context(stack.enter_context(lab.tokend(model=model)).client())
         prompts = {_GRPC: timed(lambda text: client.encode(text).buffer)}
-        chats = {_GRPC: timed(lambda chat: client.encode_chat(chat).buffer)}
+        chats = {_GRPC: timed(lambda chat: client.render({"messages": chat}).buffer)}
         addresses = {
             _HTTP: stack.enter_context(lab.tokend(model=model)).http,
             VLLM: stack.enter_context(lab.vllm_rs(model=model)).address,
