@@ -14,6 +14,7 @@ from tokend_client.encode_protocol import MAX_REQUEST_BYTES, TAGGED_FIELDS, Enco
 from tokend_client.errors import InvalidArgument, TokendError, Unavailable
 from tokend_client.protocol import Resend
 from tokend_client.requests import Requests
+from tokend_client.tracing import trace_headers
 
 # gRPC takes a far longer timeout for one that has passed.
 _FOREVER = 365 * 86400
@@ -59,7 +60,10 @@ class AsyncDispatcher:
         """A lone call goes directly, which is quickest. So does a retry."""
         deadline, failures = self.deadline(timeout), 0
         request_id = header(request_id, "request_id") if request_id else None
-        headers = (*self._headers, ("x-request-id", request_id)) if request_id else self._headers
+        trace = trace_headers()
+        headers = (
+            (*self._headers, *trace, ("x-request-id", request_id)) if request_id else self._headers + trace
+        )
         field = (
             self._tagged_fields.get(method)
             if self._in_progress and len(request) <= MAX_REQUEST_BYTES
@@ -72,7 +76,7 @@ class AsyncDispatcher:
                 try:
                     connection = self.connections.pick(now := monotonic())
                     if field and (stream := self._encoder(connection, now)):
-                        return await stream.exchange(TaggedCall(field, request, deadline, request_id))
+                        return await stream.exchange(TaggedCall(field, request, deadline, request_id, trace))
                     return await self.backend.unary(connection.unary(method), request, now, deadline, headers)
                 except retries.RETRIED as error:
                     field, failures = None, failures + (not isinstance(error, Resend))

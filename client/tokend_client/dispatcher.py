@@ -15,6 +15,7 @@ from tokend_client.errors import InvalidArgument, TokendError, Unavailable
 from tokend_client.protocol import Resend
 from tokend_client.requests import Requests
 from tokend_client.thread_backend import ThreadBackend, ThreadStream
+from tokend_client.tracing import trace_headers
 
 # gRPC takes a far longer timeout for one that has passed.
 _FOREVER = 365 * 86400
@@ -60,7 +61,10 @@ class Dispatcher:
         """A lone call goes directly, which is quickest. So does a retry."""
         deadline, failures = self.deadline(timeout), 0
         request_id = header(request_id, "request_id") if request_id else None
-        headers = (*self._headers, ("x-request-id", request_id)) if request_id else self._headers
+        trace = trace_headers()
+        headers = (
+            (*self._headers, *trace, ("x-request-id", request_id)) if request_id else self._headers + trace
+        )
         field = (
             self._tagged_fields.get(method)
             if self._in_progress and len(request) <= MAX_REQUEST_BYTES
@@ -73,7 +77,7 @@ class Dispatcher:
                 try:
                     connection = self.connections.pick(now := monotonic())
                     if field and (stream := self._encoder(connection, now)):
-                        return stream.exchange(TaggedCall(field, request, deadline, request_id))
+                        return stream.exchange(TaggedCall(field, request, deadline, request_id, trace))
                     return self.backend.unary(connection.unary(method), request, now, deadline, headers)
                 except retries.RETRIED as error:
                     field, failures = None, failures + (not isinstance(error, Resend))

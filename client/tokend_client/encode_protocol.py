@@ -13,6 +13,7 @@ import copy
 from collections import OrderedDict, deque
 
 from tokend_client import errors
+from tokend_client.channels import Headers
 from tokend_client.errors import TokendError, Unavailable
 from tokend_client.proto import wire_pb2 as wire
 from tokend_client.protocol import Call, Resend, StreamProtocol
@@ -33,13 +34,16 @@ _MAX_TIMEOUT_MS = 2**32 - 1
 
 
 class TaggedCall(Call[bytes]):
-    __slots__ = ("field", "reply", "request", "request_id", "tag")
+    __slots__ = ("field", "reply", "request", "request_id", "tag", "trace")
 
-    def __init__(self, field: str, request: bytes, deadline: float, request_id: str | None) -> None:
+    def __init__(
+        self, field: str, request: bytes, deadline: float, request_id: str | None, trace: Headers = ()
+    ) -> None:
         self.field = field
         self.request = request
         self.deadline = deadline
         self.request_id = request_id
+        self.trace = trace
         self.tag = 0
         self.reply: bytes | None = None
         self.error = None
@@ -95,6 +99,8 @@ class EncodeProtocol(StreamProtocol[TaggedCall]):
                 tagged.timeout_ms = int(left) if left > 1 else 1
             if call.request_id:
                 tagged.request_id = call.request_id
+            for name, value in call.trace:
+                setattr(tagged, name, value)
         return message.SerializeToString()
 
     def on_message(self, data: bytes) -> list[TaggedCall]:

@@ -216,20 +216,24 @@ class EncodeStreamRequest(_message.Message):
     def __init__(self, requests: _Optional[_Iterable[_Union[TaggedRequest, _Mapping]]] = ..., cancel: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TaggedRequest(_message.Message):
-    __slots__ = ("tag", "encode", "chat", "render", "timeout_ms", "request_id")
+    __slots__ = ("tag", "encode", "chat", "render", "timeout_ms", "request_id", "traceparent", "tracestate")
     TAG_FIELD_NUMBER: _ClassVar[int]
     ENCODE_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
     RENDER_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TRACESTATE_FIELD_NUMBER: _ClassVar[int]
     tag: int
     encode: EncodeRequest
     chat: EncodeChatRequest
     render: RenderRequest
     timeout_ms: int
     request_id: str
-    def __init__(self, tag: _Optional[int] = ..., encode: _Optional[_Union[EncodeRequest, _Mapping]] = ..., chat: _Optional[_Union[EncodeChatRequest, _Mapping]] = ..., render: _Optional[_Union[RenderRequest, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
+    traceparent: str
+    tracestate: str
+    def __init__(self, tag: _Optional[int] = ..., encode: _Optional[_Union[EncodeRequest, _Mapping]] = ..., chat: _Optional[_Union[EncodeChatRequest, _Mapping]] = ..., render: _Optional[_Union[RenderRequest, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ...) -> None: ...
 
 class EncodeStreamResponse(_message.Message):
     __slots__ = ("responses",)

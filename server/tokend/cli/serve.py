@@ -18,7 +18,7 @@ from tokend.cli.grouped_command import GroupedCommand
 from tokend.cli.option_types import Listed, read_token, take
 from tokend.cli.serve_flags import GROUPS, HINTS
 from tokend.errors import StartupError
-from tokend.process import host
+from tokend.process import host, tracing
 from tokend.process.listeners import Listeners
 from tokend.process.logs import configure_logging
 from tokend.process.memory import fit_budgets
@@ -54,6 +54,7 @@ def serve(sources: tuple[str, ...], **flags: Any) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     token = read_token(flags["token_file"])
     tls = _tls(flags["tls_cert"], flags["tls_key"], flags["tls_client_ca"])
+    tracing.load_exporter()
     cpus = host.available_cpus()
     worker_table = WorkerTable(flags["workers"] or math.ceil(cpus), cpus)
 

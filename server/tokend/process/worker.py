@@ -8,11 +8,11 @@ import sys
 import time
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import uvloop
 
-from tokend.process import host, logs
+from tokend.process import host, logs, tracing
 from tokend.process.listeners import HttpListener, Listeners, listen_on
 from tokend.process.settings import Lifecycle
 from tokend.scheduling.door import BearerToken
@@ -24,6 +24,9 @@ from tokend.transport.rpc.grpcio_server import GrpcioServer
 from tokend.transport.rpc.http2 import Http2Server
 from tokend.transport.rpc.methods import Methods
 from tokend.transport.tls import Tls
+
+if TYPE_CHECKING:
+    from tokend.scheduling.tracer import Tracer
 
 GrpcServerName = Literal["nghttp2", "grpcio"]
 
@@ -57,10 +60,11 @@ def run_worker(plan: WorkerPlan, worker: int) -> None:
     sys.setswitchinterval(0.0005)
     # Requests die by reference count. At the default, the collector would run every few dozen of them.
     gc.set_threshold(20_000)
-    uvloop.run(_serve(plan, worker))
+    with tracing.worker_tracer(worker) as tracer:
+        uvloop.run(_serve(plan, worker, tracer))
 
 
-async def _serve(plan: WorkerPlan, worker: int) -> None:
+async def _serve(plan: WorkerPlan, worker: int, tracer: "Tracer | None") -> None:
     worker_table, lifecycle = plan.catalog.worker_table, plan.lifecycle
     stop_signals = asyncio.Queue[int]()
     for number in (signal.SIGTERM, RETIRE):
@@ -72,6 +76,7 @@ async def _serve(plan: WorkerPlan, worker: int) -> None:
         escape_content=plan.escape_content,
         log_requests=plan.log_requests,
         token=plan.token,
+        tracer=tracer,
     )
     heartbeat = asyncio.create_task(_beat(service))
     await service.warm_up()

@@ -70,7 +70,8 @@ class Job(Generic[Result]):
     def add_done_callback(self, on_done: Callable[["Job[Result]"], None]) -> None:
         self._on_done = on_done
 
-    def finish(self, outcome: Sequence[Result] | RequestError) -> None:
+    def finish(self, outcome: Sequence[Result] | RequestError, batch: "Batch | None" = None) -> None:
+        """`batch` is the one that ran it, which a traced job takes its times from."""
         self.outcome, on_done, self._on_done = outcome, self._on_done, None
         if on_done is not None:
             on_done(self)
@@ -83,7 +84,11 @@ class Job(Generic[Result]):
 class Batch:
     """Only `run` may happen off the event loop."""
 
-    __slots__ = ("_items", "_jobs", "_results", "cost", "count", "memory", "size")
+    __slots__ = ("_items", "_jobs", "_results", "cost", "count", "memory", "seconds", "size", "started")
+
+    # Set by `run`.
+    started: float
+    seconds: float
 
     def __init__(self) -> None:
         self._jobs: dict[Kind[Any], list[Job[Any]]] = {}
@@ -102,11 +107,12 @@ class Batch:
 
     def run(self, threads: int) -> float:
         """Gives the seconds that it took, and never raises."""
-        started = monotonic()
+        self.started = started = monotonic()
         for kind, jobs in self._jobs.items():
             self._items.append(items := [item for job in jobs for item in job.items])
             self._results.append(_results(kind, items, threads))
-        return monotonic() - started
+        self.seconds = seconds = monotonic() - started
+        return seconds
 
     def answer(self) -> None:
         for (kind, jobs), items, results in zip(self._jobs.items(), self._items, self._results, strict=True):
@@ -114,7 +120,7 @@ class Batch:
             start = 0
             for job in jobs:
                 end = start + len(job.items)
-                job.finish(results[start:end])
+                job.finish(results[start:end], self)
                 start = end
 
 

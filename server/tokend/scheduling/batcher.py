@@ -27,6 +27,8 @@ _ORDINARY_BYTES = 256 << 10
 
 
 class Batcher:
+    job_type: Callable[..., Job[Any]] = Job
+
     def __init__(
         self,
         door: Door,
@@ -53,7 +55,7 @@ class Batcher:
     ) -> Job[Result]:
         """`memory` is for a request whose size does not tell what it needs."""
         size += ITEM_BYTES * len(items)
-        job = Job((operation, options), items, size, call.caller.key, call.deadline)
+        job = self.job_type((operation, options), items, size, call.caller.key, call.deadline)
         if size <= self._short_bytes:
             # Bounded by their queue alone, so that large requests cannot shut them out.
             self._short.admit(job)

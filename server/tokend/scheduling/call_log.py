@@ -1,4 +1,4 @@
-"""The metrics and the log line that a request leaves."""
+"""The metrics, the log line and the span that a request leaves."""
 
 import logging
 from time import monotonic
@@ -10,17 +10,21 @@ from tokend.scheduling.series import Series
 
 if TYPE_CHECKING:
     from tokend.scheduling.call import Call
+    from tokend.scheduling.tracer import Tracer
 
 logger = logging.getLogger("tokend.requests")
 
 # An overloaded server must not spend its time on saying so.
 _FAILURES_LOGGED_PER_SECOND = 20
-_REQUEST_ID_CHARS = 128
+REQUEST_ID_CHARS = 128
 
 
 class CallLog:
-    def __init__(self, metrics: Metrics, worker: int, log_every_request: bool) -> None:
-        self.log_every_request = log_every_request
+    def __init__(
+        self, metrics: Metrics, worker: int, log_every_request: bool, tracer: "Tracer | None" = None
+    ) -> None:
+        self._log_every_request, self._tracer = log_every_request, tracer
+        self._reports_successes = log_every_request or tracer is not None
         self._metrics, self._worker = metrics, worker
         self._series: dict[tuple[str, str, int], tuple[Series, Series]] = {}
         self._second = self._failures = 0
@@ -31,7 +35,13 @@ class CallLog:
         count, latency = self._series.get(key) or self._add_series(call, status)
         count.add()
         latency.observe(now - call.started)
-        if self.log_every_request or (status.grpc_code and self._may_log_failure(now)):
+        if self._reports_successes or status.grpc_code:
+            self._report(call, status, now)
+
+    def _report(self, call: "Call", status: Status, now: float) -> None:
+        if self._tracer is not None:
+            self._tracer.record(call, status)
+        if self._log_every_request or (status.grpc_code and self._may_log_failure(now)):
             _log(call, status, now)
 
     def _add_series(self, call: "Call", status: Status) -> tuple[Series, Series]:
@@ -57,7 +67,7 @@ def _log(call: "Call", status: Status, now: float) -> None:
         "status": status.name,
         "bytes": call.size,
         "ms": round((now - call.started) * 1000, 3),
-        **{name: value[:_REQUEST_ID_CHARS] for name, value in tracing.items() if value},
+        **{name: value[:REQUEST_ID_CHARS] for name, value in tracing.items() if value},
     }
     logger.log(
         logging.INFO if status in (Status.OK, Status.CANCELLED) else logging.WARNING, "request", extra=fields

@@ -17,6 +17,7 @@ NO_MODEL = ""
 
 _SECONDS = (5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _SIZES = tuple(2**power for power in range(11))
+_LENGTHS = tuple(2**power for power in range(4, 21))
 
 _counter, _gauge, _histogram = (
     partial(Family, "counter"),
@@ -47,6 +48,10 @@ class Metrics(Collector):
         self.engine_time = _histogram("tokend_engine_duration_seconds", "Time of a batch.", lane, _SECONDS)
         self.batch_size = _histogram("tokend_batch_size", "Requests in a batch.", lane, _SIZES)
         self.tokens = _counter("tokend_tokens", "Ids produced or decoded.", work)
+        self.prompt_tokens = _histogram(
+            "tokend_prompt_tokens", "Ids of each text or chat, after truncation.", model, _LENGTHS
+        )
+        self.truncations = _counter("tokend_truncations", "Texts and chats that were truncated.", model)
         self.text_bytes = _counter("tokend_text_bytes", "UTF-8 bytes encoded or produced.", work)
         self.unknown_ids = _counter("tokend_unknown_ids", "Streamed ids outside the vocabulary.", model)
         self.chat_cache = _counter(

@@ -21,10 +21,14 @@ class _Counted:
         self._text_bytes = metrics.text_bytes.series(worker, model.name, direction)
 
 
-class EncodeTexts(_Counted):
+class _Encoding(_Counted):
     def __init__(self, model: Model, metrics: Metrics, worker: int) -> None:
         super().__init__(model, "encode", metrics, worker)
+        self._lengths = metrics.prompt_tokens.series(worker, model.name)
+        self._truncations = metrics.truncations.series(worker, model.name)
 
+
+class EncodeTexts(_Encoding):
     def memory(self, size: int, options: EncodeOptions) -> int:
         return self._model.memory_to_encode(size, options)
 
@@ -35,14 +39,21 @@ class EncodeTexts(_Counted):
 
     def record(self, items: list[bytes], results: Sequence[Encoded | RequestError]) -> None:
         self._text_bytes.add(sum(map(len, items)))
-        self._tokens.add(sum([result.count for result in results if isinstance(result, Encoded)]))
+        tokens = 0
+        for result in results:
+            if isinstance(result, Encoded):
+                tokens += result.count
+                self._lengths.observe(result.count)
+                if result.truncated:
+                    self._truncations.add()
+        self._tokens.add(tokens)
 
 
-class EncodeChats(_Counted):
+class EncodeChats(_Encoding):
     def __init__(
         self, model: Model, encoder: ChatEncoder, cache: HistoryCache, metrics: Metrics, worker: int
     ) -> None:
-        super().__init__(model, "encode", metrics, worker)
+        super().__init__(model, metrics, worker)
         self.cost_per_byte = math.inf  # A template is a program.
         self.encoder, self._cache = encoder, cache
         self._hits = metrics.chat_cache.series(worker, model.name, "hit")
@@ -69,6 +80,9 @@ class EncodeChats(_Counted):
         for result in results:
             if isinstance(result, Encoded):
                 self._tokens.add(result.count)
+                self._lengths.observe(result.count)
+                if result.truncated:
+                    self._truncations.add()
                 self._text_bytes.add(result.cache_hit_bytes + result.cache_miss_bytes)
                 self._hits.add(result.cache_hit_bytes)
                 self._misses.add(result.cache_miss_bytes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tokend.errors import InvalidInput, OtherFingerprint, RequestError, UnknownModel
 from tokend.scheduling.batch import Job, Operation, Result
@@ -24,6 +25,9 @@ from tokend.text.model import Model
 from tokend.text.requests.encoder import Request, RequestEncoder
 from tokend.text.streaming import Detokenizer
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
+
+if TYPE_CHECKING:
+    from tokend.scheduling.tracer import Tracer
 
 
 class Catalog:
@@ -79,6 +83,7 @@ class Service:
         escape_content: bool = False,
         log_requests: bool = False,
         token: BearerToken | None = None,
+        tracer: "Tracer | None" = None,
     ) -> None:
         self.models, self.limits, self.worker_table = catalog.models, catalog.limits, catalog.worker_table
         self.metrics = metrics = catalog.metrics
@@ -86,8 +91,8 @@ class Service:
         self.escape_content = escape_content
         self.draining = False
         budget = MemoryBudget(self.limits.max_inflight_bytes, metrics.inflight_bytes.series(worker))
-        self.door = Door(self.limits, budget, CallLog(metrics, worker, log_requests), token)
-        self.batcher = Batcher(
+        self.door = Door(self.limits, budget, CallLog(metrics, worker, log_requests, tracer), token)
+        self.batcher: Batcher = (tracer.batcher_type if tracer else Batcher)(
             self.door, catalog.tuning, catalog.working_memory, metrics, self.worker_table, worker
         )
         self._served: dict[str, Served] = {}

@@ -53,7 +53,7 @@ class Exchange:
 
     __slots__ = (
         "_app", "_length", "_on_reply", "_parts", "_received", "_route", "call", "is_received", "keep_alive",
-        "method", "path", "reply",
+        "method", "path", "reply", "request_id",
     )  # fmt: skip
 
     def __init__(
@@ -66,9 +66,11 @@ class Exchange:
         self.method, self.path, self.keep_alive = method, path, keep_alive
         self.call: Call | None = None
         self.reply: Reply | None = None
+        self.request_id: bytes | None = None
         self.is_received = False
 
     def open(self, caller: Caller, headers: Headers) -> None:
+        self.request_id = headers.get(b"x-request-id")
         if self._route is None:
             return
         try:

@@ -185,6 +185,8 @@ class HttpConnection(Connection):
 
     def _send(self, exchange: Exchange) -> None:
         reply = exchange.take_reply()
+        if exchange.request_id:  # The parser has refused any line break in it.
+            reply = reply._replace(headers=(*reply.headers, (b"x-request-id", exchange.request_id)))
         is_draining = self.service.draining or self.acceptor.is_stopping
         self._is_last = is_draining or not (exchange.keep_alive and exchange.is_received)
         self.waiting_since = monotonic()

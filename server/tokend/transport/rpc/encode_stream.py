@@ -65,6 +65,9 @@ class EncodeStream(Stream):
         call = self._calls[tag] = self._opening.child(partial(self._answer, tag, kind))
         if request_id := tagged.request_id:
             call.headers = {**call.headers, b"x-request-id": request_id.encode()}
+        if traceparent := tagged.traceparent:
+            context = {b"traceparent": traceparent.encode(), b"tracestate": tagged.tracestate.encode()}
+            call.headers = {**call.headers, **context}
         if timeout_ms := tagged.timeout_ms:
             call.expire_after(timeout_ms / 1000)
         try:
