@@ -1,6 +1,7 @@
 """A queue and a thread. It runs one batch at a time, and its next batch is whatever arrived meanwhile."""
 
 import asyncio
+import math
 from collections.abc import Hashable, Iterable
 from functools import partial
 from time import monotonic
@@ -33,6 +34,9 @@ class Lane:
         self.thread = LaneThread(self.name, self.niceness)
         self._queue = FairQueue()
         self._recent_seconds = self._recent_bytes = self._ms_per_byte = 0.0
+        # Below this size and before this time, the queue is sure to have room.
+        self._full_bytes: float = self._limits.max_queue_bytes
+        self._late_at = 0.0
         self._busy = False
         self._timer: asyncio.TimerHandle | None = None
         self._queued_gauge = metrics.queued_bytes.series(worker, self.name)
@@ -43,7 +47,9 @@ class Lane:
     def admit(self, job: Job[Any]) -> None:
         queue = self._queue
         # An empty queue takes any one request: otherwise a large one could never succeed.
-        if queue.size:
+        if not queue.size:
+            self._late_at = job.queued_at + self._limits.max_queue_ms / 1000
+        elif queue.size + job.size > self._full_bytes or job.queued_at > self._late_at:
             self._check_room(job)
         job.withdraw = self._withdraw
         queue.push(job)
@@ -134,6 +140,8 @@ class Lane:
             self._recent_seconds = self._recent_seconds * _DECAY + seconds
             self._recent_bytes = self._recent_bytes * _DECAY + batch.size
             self._ms_per_byte = 1000 * self._recent_seconds / (self._recent_bytes + _PRIOR_BYTES)
+            in_time = self._limits.max_queue_ms / self._ms_per_byte if self._ms_per_byte else math.inf
+            self._full_bytes = min(self._limits.max_queue_bytes, in_time)
             self._engine_time.observe(seconds)
             self._batch_size.observe(batch.count)
         self._continue(ran=bool(batch.count))

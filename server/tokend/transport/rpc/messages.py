@@ -3,6 +3,7 @@
 The messages are those of the wire twin (see scripts/generate_proto.py), where ids and texts are bytes.
 """
 
+from functools import lru_cache
 from itertools import accumulate, chain
 from typing import Any, TypeVar
 
@@ -204,15 +205,13 @@ def render_reply(result: render.Rendered) -> bytes:
 
 
 def _encoding_parts(encoded: Encoded) -> list[bytes]:
-    counts = wire.EncodeResponse(count=encoded.count)
-    if encoded.truncated:
-        counts.truncated = True
-    if encoded.dropped_messages is not None:
-        counts.dropped_messages = encoded.dropped_messages
+    header, counts = _around_ids(len(encoded.ids), encoded.count, encoded.truncated, encoded.dropped_messages)
+    parts = [header, encoded.ids, counts]
     if encoded.images:
+        images = wire.EncodeResponse()
         for image in encoded.images:
-            counts.images.add(offset=image.offset, length=image.length, hash=image.hash)
-    parts = [field_header(_IDS_FIELD, len(encoded.ids)), encoded.ids, counts.SerializeToString()]
+            images.images.add(offset=image.offset, length=image.length, hash=image.hash)
+        parts.append(images.SerializeToString())
     if encoded.tokens:
         for start in range(0, len(encoded.tokens), _TOKENS_AT_ONCE):
             some = wire.EncodeResponse(tokens=encoded.tokens[start : start + _TOKENS_AT_ONCE])
@@ -220,6 +219,13 @@ def _encoding_parts(encoded: Encoded) -> list[bytes]:
     if encoded.offsets:
         parts += field_header(_OFFSETS_FIELD, len(encoded.offsets)), encoded.offsets
     return parts
+
+
+@lru_cache(maxsize=4096)
+def _around_ids(size: int, count: int, truncated: bool, dropped_messages: int | None) -> tuple[bytes, bytes]:
+    """Short prompts have few lengths, and protobuf would take as long here as the kernel does."""
+    counts = wire.EncodeResponse(count=count, truncated=truncated, dropped_messages=dropped_messages)
+    return field_header(_IDS_FIELD, size), counts.SerializeToString()
 
 
 def error_reply(error: RequestError) -> wire.Error:

@@ -98,10 +98,10 @@ class Http2Connection(Connection):
             if not self._will_flush:
                 self._flush_soon()
 
-    def send_reply(self, stream_id: int, data: bytes) -> None:
+    def send_reply(self, stream_id: int, headers: Fields, data: bytes) -> None:
         if stream_id in self._rpcs:
             try:
-                self._h2.send_response(stream_id, framing.RESPONSE)
+                self._h2.send_response(stream_id, headers)
                 self._send_framed(stream_id, data)
                 self._h2.send_trailers(stream_id, framing.OK)
             except ngh2.NGH2Error:  # The peer has reset it, in bytes whose events are still to come.

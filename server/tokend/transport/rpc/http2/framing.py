@@ -13,11 +13,9 @@ Fields = tuple[tuple[bytes, bytes], ...]
 PREFIX = struct.Struct(">BI")
 CONTENT_TYPE = b"application/grpc"
 ENCODINGS = (b"identity", b"gzip", b"deflate")
-RESPONSE: Fields = (
-    (b":status", b"200"),
-    (b"content-type", CONTENT_TYPE),
-    (b"grpc-accept-encoding", b",".join(ENCODINGS)),
-)
+# gRPC asks for the encodings only in answer to a compressed message, and each header costs both ends.
+BRIEF_RESPONSE: Fields = ((b":status", b"200"), (b"content-type", CONTENT_TYPE))
+RESPONSE: Fields = (*BRIEF_RESPONSE, (b"grpc-accept-encoding", b",".join(ENCODINGS)))
 OK: Fields = ((b"grpc-status", b"0"),)
 
 _TIMEOUT = re.compile(rb"([0-9]{1,8})([HMSmun])")

@@ -42,7 +42,7 @@ class Rpc:
             call = self.call = self._connection.caller.open(name, headers, self.respond)
             if b"grpc-timeout" in headers:
                 call.expire_after(framing.seconds_of(headers[b"grpc-timeout"]))
-            if headers.get(b"grpc-encoding", b"identity") not in framing.ENCODINGS:
+            if b"grpc-encoding" in headers and headers[b"grpc-encoding"] not in framing.ENCODINGS:
                 raise Unimplemented("the grpc-encoding is not supported; use gzip, deflate or none")
         except RequestError as error:
             self.fail(error)
@@ -114,7 +114,8 @@ class UnaryRpc(Rpc):
     def respond(self, outcome: bytes | RequestError | None) -> None:
         if isinstance(outcome, bytes):
             self._finish()
-            self._connection.send_reply(self._id, outcome)
+            headers = framing.BRIEF_RESPONSE if self._reader is None else framing.RESPONSE
+            self._connection.send_reply(self._id, headers, outcome)
         else:
             super().respond(outcome)
 
