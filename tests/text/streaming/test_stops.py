@@ -3,6 +3,7 @@ import random
 import tracemalloc
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tests.text.streaming.families import family, run
@@ -58,7 +59,7 @@ def test_nodes_are_those_of_a_trie():
         assert [StopStrings(stops).held_at(node) for node in range(len(trie) + 1)] == [*trie, None]
 
 
-def test_checkpoints_of_the_first_release_resume_and_have_not_changed():
+def test_checkpoints_of_the_first_release_resume_and_have_only_gained_a_field():
     """Commit 01ecc44 made each row, with the demo model."""
     rows = Path(__file__).with_name("released_checkpoints.jsonl").read_bytes().splitlines()
     assert rows
@@ -68,7 +69,7 @@ def test_checkpoints_of_the_first_release_resume_and_have_not_changed():
         assert (run(resumed, [after]), resumed.stop) == (text, stop)
         ours = family("demo").open(**options)
         ours.step(before)
-        assert ours.checkpoint().hex() == checkpoint
+        assert msgspec.msgpack.encode(msgspec.msgpack.decode(ours.checkpoint())[:-1]).hex() == checkpoint
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """Opens sequences for one model."""
 
+import hashlib
 from collections import abc
+
+import msgspec
 
 from tokend.errors import InvalidInput
 from tokend.text.model import Model
@@ -12,6 +15,7 @@ from tokend.text.streaming.token_decoder import TokenDecoder
 # What Python spends on a sequence and its decoder state, and on a stop id in a set.
 _SEQUENCE_BYTES = 768
 _STOP_ID_BYTES = 160
+_DIGEST_BYTES = 8
 
 
 class Detokenizer:
@@ -22,7 +26,8 @@ class Detokenizer:
         except NotStreamable as reason:
             self._refusal = f"model {model.name} cannot be decoded as a stream: {reason}; use Decode instead"
         else:
-            self._decoders = {skip: TokenDecoder(model, chain, skip) for skip in (False, True)}
+            digest = _vocabulary_digest(model, chain)
+            self._decoders = {skip: TokenDecoder(model, chain, skip, digest) for skip in (False, True)}
 
     @staticmethod
     def memory_to_open(stop_strings: abc.Sequence[str] = (), stop_ids: abc.Sequence[int] = ()) -> int:
@@ -44,3 +49,11 @@ class Detokenizer:
             raise InvalidInput("a stop string is empty, so it would match before any text; leave it out")
         stops = StopStrings(stop_strings) if stop_strings else NO_STOP_STRINGS
         return Generation(self._decoders[skip_special_tokens], stops, frozenset(stop_ids), checkpoint)
+
+
+def _vocabulary_digest(model: Model, chain: Chain) -> bytes:
+    """Of all that decides an id's text. Not the fingerprint, since a new template must leave streams open."""
+    tokens = list(map(model.engine.token, range(model.engine.vocab_size)))
+    added = sorted((token.id, token.special) for token in model.added_tokens)
+    parts = [tokens, added, chain.is_byte_level, model.pipeline.get("decoder")]
+    return hashlib.sha256(msgspec.msgpack.encode(parts, order="sorted")).digest()[:_DIGEST_BYTES]

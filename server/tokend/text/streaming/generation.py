@@ -24,6 +24,8 @@ class _Checkpoint(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     context: Annotated[int, msgspec.Meta(ge=0, le=FULL_CONTEXT)]
     prompted: bool
     ended: bool
+    # The first release's checkpoints end before it, and are taken on trust.
+    vocabulary: bytes | None = None
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -111,6 +113,7 @@ class Generation:
                 self._context,
                 self._prompted,
                 self._ended,
+                self._decoder.vocabulary_digest,
             )
         )
 
@@ -145,6 +148,11 @@ class Generation:
             saved = _decode(checkpoint) if len(checkpoint) <= MAX_CHECKPOINT_BYTES else None
         except (ValueError, TypeError, RecursionError):
             saved = None
+        if saved is not None and saved.vocabulary not in (None, self._decoder.vocabulary_digest):
+            raise InvalidInput(
+                "the checkpoint comes from another vocabulary, as when a server has reloaded other "
+                "tokenizer files; decode this sequence on a server that has the files it began with"
+            )
         if (
             saved is None
             or not self._decoder.chain.accepts(saved.state)

@@ -14,8 +14,10 @@ FULL_CONTEXT = 4
 
 
 class TokenDecoder:
-    def __init__(self, model: Model, chain: Chain, skip_special_tokens: bool) -> None:
-        self.chain = chain
+    def __init__(
+        self, model: Model, chain: Chain, skip_special_tokens: bool, vocabulary_digest: bytes
+    ) -> None:
+        self.chain, self.vocabulary_digest = chain, vocabulary_digest
         self.bos_ids = {*model.prefix_ids[:1], model.special_ids.get("bos_token")}
         # The text of the ids that leave the chain in its steady state. It fills as ids are met, so the
         # vocabulary bounds it.
