@@ -320,3 +320,22 @@ def test_workers_leave_a_shared_unix_socket_without_dropping_a_request(tmp_path_
             done.set()
         assert {status for caller in callers for status in caller.result()} == {200}
     assert not path.exists()
+
+
+def test_each_reply_echoes_its_own_request_id(demo_server):
+    sent = [("/tokenize", SHORT), ("/tokenize", b"{"), ("/absent", None), ("/healthz", None)]
+    with connect(demo_server.http) as sock:
+        sock.sendall(
+            b"".join(request(*each, {"X-Request-Id": f"id {n}"}) for n, each in enumerate(sent))
+            + request("/tokenize", SHORT, {"connection": "close"})
+        )
+        replies = read_to_end(sock).split(b"HTTP/1.1 ")[1:]
+    assert [reply[:3] for reply in replies] == [b"200", b"400", b"404", b"200", b"200"]
+    assert all(b"\r\nx-request-id: id %d\r\n" % n in reply for n, reply in enumerate(replies[:-1]))
+    assert b"x-request-id" not in replies[-1]
+
+
+@pytest.mark.parametrize("line_break", ["\n", "\r", "\r\n "])
+def test_a_request_id_with_a_line_break_is_refused(demo_server, line_break):
+    reply = call(demo_server.http, "/tokenize", SHORT, {"x-request-id": f"a{line_break}other: b"})
+    assert reply.status == 400 and not {"other", "x-request-id"} & set(reply.headers)
