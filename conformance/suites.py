@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 import tokend
-from conformance.cases import Case, any_chat, any_request
+from conformance.cases import Case, any_chat, any_request, images
 
 BUILD = Path(__file__).parent.parent / "build" / "conformance"
 # Harmony's system message has the date.
@@ -50,12 +50,21 @@ class Suite:
         return (*self.tokend_flags, *shared, "--system-start-date", DATE)
 
 
+def _image_suite(model: str, chats: images.ImageChats, parser: str = "hermes") -> Suite:
+    fields = ("token_ids", "tokens", "token_offsets", "features.mm_hashes", "features.mm_placeholders")
+    vllm_flags = ("--tool-call-parser", parser, "--trust-request-mm-kwargs")
+    return Suite(f"{model}_images", model, chats, 250, fields, ("--mm-hash-model", model), vllm_flags)
+
+
 SUITES = [
     Suite("gemma4", "gemma4", vllm_flags=("--tool-call-parser", "gemma4")),
+    _image_suite("gemma4", images.GEMMA4, parser="gemma4"),
     # Its template refuses tool results, and roles that do not alternate.
     Suite("gemma3vision", "gemma3vision", count=1200),
+    _image_suite("gemma3vision", images.GEMMA3),
     Suite("qwen3", "qwen3"),
     Suite("qwen3vl", "qwen3vl"),
+    _image_suite("qwen3vl", images.QWEN_VL),
     Suite("gptoss", "gptoss", count=900, vllm_flags=("--tool-call-parser", "openai")),
     Suite("smollm2", "smollm2", tokend_flags=("--like-transformers",)),
     Suite("mirror", "demo", count=400, template=_TEMPLATES / "mirror.jinja"),
