@@ -9,9 +9,12 @@ from typing import Any
 
 import tokenizers
 
-from tokend.errors import StartupError
+from tokend.errors import InvalidInput, StartupError
+from tokend.scheduling.limits import Limits
 from tokend.text.chat import ChatEncoder, HistoryCache
 from tokend.text.loading import load_model
+from tokend.text.requests.bodies import PARSERS
+from tokend.text.requests.encoder import Request, RequestEncoder
 from tokend.text.sources import CONFIG, TOKENIZER, Source, read_files
 from tokend.text.synth import Generator, Plan, read_corpus
 from tokend.text.tasks import Chat
@@ -48,7 +51,7 @@ class StreamCase:
 
 
 class Cases:
-    """The ids and the decoded text come from the library itself. Only chats are rendered by tokend."""
+    """The ids and the decoded text come from the library itself. Chats are rendered by tokend's code."""
 
     def __init__(self, source: str, corpus: str | None = None, seed: int = 0) -> None:
         self.model = load_model(source, "library")
@@ -72,6 +75,14 @@ class Cases:
     def chat(self, messages: list[dict[str, str]]) -> ChatCase:
         prompt = self._renderer.render(Chat(messages))
         return ChatCase(messages, array("I", self.encode(prompt, False)).tobytes())
+
+    def rendered(self, body: bytes, api: str) -> bytes:
+        """The ids of a whole request, from the library's engine and with no history cache."""
+        parsed = PARSERS[api](body, Limits())
+        [result] = self._requests.encode([Request(parsed)], parsed.options(self.model))
+        if isinstance(result, InvalidInput):
+            raise StartupError(str(result))
+        return result[0].ids
 
     def texts(self, count: int, tokens: int) -> list[TextCase]:
         return [self.text(item.prompt) for item in self._generate(count=count, tokens=tokens)]
@@ -105,6 +116,10 @@ class Cases:
     @cached_property
     def _renderer(self) -> ChatEncoder:
         return ChatEncoder(self.model, HistoryCache(0))
+
+    @cached_property
+    def _requests(self) -> RequestEncoder:
+        return RequestEncoder(self.model, self._renderer, Limits())
 
     def _generate(self, **plan: Any) -> Generator:
         return Generator(self.model, Plan(seed=self._seed, **plan), self._corpus)

@@ -3,11 +3,15 @@
 import argparse
 import itertools
 import os
+import secrets
 import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+
+import trustme
 
 from harness.server import Server
 
@@ -18,6 +22,7 @@ _DEFAULTS = ["--users", "16", "--spawn-rate", "100", "--stop-timeout", "30"]
 # Locust would otherwise listen on every interface.
 _LOOPBACK = ["--web-host", "127.0.0.1", "--master-bind-host", "127.0.0.1"]
 _HEADLESS = ["--headless", "--only-summary", "--run-time", "30s"]
+_SERVER_NAME = "localhost"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--server-workers", type=int, default=1, metavar="N", help="Default: 1.")
     parser.add_argument("--server-args", default="", metavar="'FLAGS'", help="More flags for `tokend serve`.")
+    parser.add_argument("--secure", action="store_true", help="Use TLS and a token, both made for the run.")
     parser.add_argument("--web", action="store_true", help="Serve locust's web UI, and run until Ctrl-C.")
     parser.add_argument(
         "--html", type=Path, default=_ROOT / "build" / "loadtest.html", metavar="FILE", help="The report."
@@ -40,22 +46,42 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: list[str]) -> int:
     sources = list(itertools.takewhile(lambda argument: not argument.startswith("-"), arguments))
     options, for_locust = _parser().parse_known_args(arguments[len(sources) :])
-    sources = sources or ["demo"]
+    for_server = shlex.split(options.server_args)
+    with tempfile.TemporaryDirectory() as folder:
+        if options.secure:
+            ca, pem, token = _write_secrets(Path(folder))
+            for_server += ["--tls-cert", pem, "--tls-key", pem, "--token-file", token]
+            for_locust += ["--tls-ca", ca, "--tls-server-name", _SERVER_NAME, "--token-file", token]
+        return _run(sources or ["demo"], options, for_server, for_locust)
+
+
+def _write_secrets(folder: Path) -> list[str]:
+    """The files of a CA, of the server's key and certificate, and of a token."""
+    authority = trustme.CA()
+    contents = {
+        "ca.pem": authority.cert_pem.bytes(),
+        "server.pem": authority.issue_cert(_SERVER_NAME).private_key_and_cert_chain_pem.bytes(),
+        "token": secrets.token_urlsafe().encode(),
+    }
+    for name, content in contents.items():
+        (folder / name).write_bytes(content)
+    return [str(folder / name) for name in contents]
+
+
+def _run(
+    sources: list[str], options: argparse.Namespace, for_server: list[str], for_locust: list[str]
+) -> int:
     options.html.parent.mkdir(parents=True, exist_ok=True)
     options.html.unlink(missing_ok=True)
     try:
         # In a session of its own, so that Ctrl-C stops locust first and its last calls do not fail.
-        server = Server(
-            *sources,
-            *shlex.split(options.server_args),
-            workers=options.server_workers,
-            start_new_session=True,
-        )
+        server = Server(*sources, *for_server, workers=options.server_workers, start_new_session=True)
     except RuntimeError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
     with server:
         target = ["--host", server.address, "--source", sources[0], "--html", str(options.html)]
+        target += ["--server-pid", str(server.process.pid)]
         command = [
             *_LOCUST,
             *_DEFAULTS,

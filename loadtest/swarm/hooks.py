@@ -5,18 +5,23 @@ import math
 from argparse import ArgumentTypeError
 from collections.abc import Iterator
 from dataclasses import fields
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gevent
 import locust.stats
+import psutil
 from locust.env import Environment
 from locust.exception import StopTest
 from locust.runners import MasterRunner, WorkerRunner
 
+from loadtest.swarm.server_cpu import ServerCpu
 from loadtest.swarm.user import Frontend, WrongReply
 from loadtest.swarm.workload import SCENARIOS, Settings, Workload, prepare
+from tokend.cli.option_types import read_token
 from tokend.errors import StartupError
-from tokend_client import Client
+from tokend_client import Client, Tls, TokendError
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +32,7 @@ def install() -> None:
     events: Any = locust.events
     events.init_command_line_parser.add_listener(_add_flags)
     events.init.add_listener(_prepare_early)
+    events.init.add_listener(_report_at_the_end)
     events.test_start.add_listener(_start)
     events.quitting.add_listener(_set_exit_code)
 
@@ -66,6 +72,10 @@ def _add_flags(parser: Any) -> None:
     add("--agent-tokens", 2000, _count, "Ids in the first turn of a conversation.")
     add("--agent-turns", 16, _count, "Turns in a conversation.")
     add("--agent-turn-tokens", 500, _count, "Ids that each turn adds.")
+    add(
+        "--history", "fresh", str, "Whether conversations are new to the server.", choices=["fresh", "cached"]
+    )
+    add("--images", 4, _count, "Photographs in a chat.")
     add("--stream-tokens", 64, _count, "About how many ids a stream decodes.")
     add("--token-interval-ms", 10.0, _amount, "Between the steps of a stream.")
     add("--max-p99-ms", 1000.0, _amount, "Fail if any kind of call has a higher p99.")
@@ -75,6 +85,32 @@ def _add_flags(parser: Any) -> None:
         _amount,
         "Fail if more of any kind of call fail. A wrong reply always does.",
     )
+    private = partial(parser.add_argument, include_in_web_ui=False)
+    private(
+        "--server-pid", type=_count, metavar="PID", help="Of a server on this machine, to report its CPU."
+    )
+    private("--token-file", metavar="FILE", help="The bearer token. TOKEND_TOKEN can hold it instead.")
+    private("--tls", action="store_true", help="Connect with TLS. The next four imply it.")
+    private("--tls-ca", metavar="FILE", help="The CA that signed the server's certificate.")
+    private("--tls-client-cert", metavar="FILE", help="A certificate for mutual TLS.")
+    private("--tls-client-key", metavar="FILE", help="Its private key.")
+    private(
+        "--tls-server-name", metavar="NAME", help="The name on the certificate, if not the address's host."
+    )
+
+
+def _client(environment: Environment) -> Client:
+    options: Any = environment.parsed_options
+    tls = [options.tls_ca, options.tls_client_cert, options.tls_client_key, options.tls_server_name]
+    try:
+        return Client(
+            environment.host or Frontend.host,
+            model=options.model,
+            token=read_token(Path(options.token_file) if options.token_file else None),
+            tls=Tls(*tls) if options.tls or any(tls) else None,
+        )
+    except (OSError, TokendError) as error:
+        raise StartupError(str(error)) from None
 
 
 def _workload(environment: Environment) -> Workload:
@@ -100,13 +136,41 @@ def _start(environment: Environment, **_: object) -> None:
     if isinstance(environment.runner, MasterRunner):
         return
     try:
-        Frontend.workload = _workload(environment)
+        Frontend.workload, client = _workload(environment), _client(environment)
     except StartupError as error:
         raise StopTest(str(error)) from None
     if hasattr(Frontend, "tokend"):
         Frontend.tokend.close()
+    Frontend.tokend = client
+
+
+def _report_at_the_end(environment: Environment, **_: object) -> None:
+    if isinstance(environment.runner, WorkerRunner):
+        return
     options: Any = environment.parsed_options
-    Frontend.tokend = Client(environment.host or Frontend.host, model=options.model)
+    events: Any = environment.events
+    try:
+        cpu = ServerCpu(options.server_pid) if options.server_pid else None
+    except psutil.Error as error:
+        raise SystemExit(f"Error: --server-pid: {error}") from None
+    if cpu:
+        # Each of these resets the statistics.
+        for event in (
+            events.test_start,
+            events.reset_stats,
+            *[events.spawning_complete] * options.reset_stats,
+        ):
+            event.add_listener(cpu.start)
+        events.test_stop.add_listener(cpu.stop)
+    events.quitting.add_listener(lambda **_: _report(environment.stats.total, cpu))
+
+
+def _report(total: locust.stats.StatsEntry, cpu: ServerCpu | None) -> None:
+    if total.num_requests:
+        tokens = total.total_rps * total.avg_content_length
+        logger.info("In all: %.0f calls a second, %.0f tokens a second", total.total_rps, tokens)
+        if cpu and (seconds := cpu.seconds) is not None:
+            logger.info("Server CPU: %.3g ms a call", 1000 * seconds / total.num_requests)
 
 
 def _set_exit_code(environment: Environment, **_: object) -> None:

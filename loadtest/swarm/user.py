@@ -1,7 +1,7 @@
 """A locust user that behaves like an LLM frontend."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 from typing import Any, ClassVar, TypeVar
@@ -10,9 +10,8 @@ import gevent
 from gevent.pool import Group
 from locust import User, task
 
-from loadtest.cases import ChatCase
 from loadtest.swarm.workload import Workload
-from tokend_client import Client, TokendError
+from tokend_client import Client, Encoding, TokendError
 
 T = TypeVar("T")
 
@@ -40,7 +39,7 @@ class Frontend(User):
     def on_start(self) -> None:
         self._options: Any = self.environment.parsed_options
         self._waiting = Group()
-        self._turns = self._conversation_turns()
+        self._turns = {kind: each.turns() for kind, each in self.workload.conversations.items()}
         self._due = monotonic()
 
     def on_stop(self) -> None:
@@ -64,9 +63,9 @@ class Frontend(User):
         try:
             if kind == "stream":
                 self._stream(due)
-            elif kind == "agent":
-                chat = next(self._turns)
-                self._call(kind, due, lambda: self.tokend.encode_chat(chat.messages), chat.matches)
+            elif kind in self._turns:
+                turn = next(self._turns[kind])
+                self._call(kind, due, lambda: turn.send(self.tokend), turn.matches)
             else:
                 case = next(self.workload.short if kind == "short" else self.workload.long)
                 self._call(kind, due, lambda: self.tokend.encode(case.text), case.matches)
@@ -85,26 +84,33 @@ class Frontend(User):
                 # An engine keeps its pace when replies are late, so in the open loop its steps do too.
                 due = (due if self._options.rate else monotonic()) + self._options.token_interval_ms / 1000
                 gevent.sleep(max(0, due - monotonic()))
-                text += self._call("stream step", due, partial(stream.step, token))
+                text += self._call("stream step", due, partial(stream.step, token), tokens=1)
             self._call("stream finish", monotonic(), stream.finish, lambda end: text + end == case.text)
 
-    def _conversation_turns(self) -> Iterator[ChatCase]:
-        for conversation in self.workload.conversations:
-            yield from conversation
-
     def _call(
-        self, name: str, due: float, send: Callable[[], T], is_right: Callable[[T], bool] = lambda _: True
+        self,
+        name: str,
+        due: float,
+        send: Callable[[], T],
+        is_right: Callable[[T], bool] = lambda _: True,
+        tokens: int = 0,
     ) -> T:
         try:
             reply = send()
         except TokendError as error:
             self._record(name, due, error)
             raise _Reported from None
-        self._record(name, due, None if is_right(reply) else WrongReply())
+        tokens = len(reply) if isinstance(reply, Encoding) else tokens
+        self._record(name, due, None if is_right(reply) else WrongReply(), tokens)
         return reply
 
-    def _record(self, name: str, due: float, error: Exception | None) -> None:
+    def _record(self, name: str, due: float, error: Exception | None, tokens: int = 0) -> None:
+        """Locust sums a response's length across processes, so that carries the tokens."""
         milliseconds = max(0, monotonic() - due) * 1000
         self.environment.events.request.fire(
-            request_type="grpc", name=name, response_time=milliseconds, response_length=0, exception=error
+            request_type="grpc",
+            name=name,
+            response_time=milliseconds,
+            response_length=tokens,
+            exception=error,
         )

@@ -2,22 +2,29 @@
 
 import functools
 import itertools
-import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadtest.cases import Cases, ChatCase
+import numpy as np
+
+from harness.photographs import chat_about, photograph
+from loadtest.cases import Cases
+from loadtest.swarm.conversations import Conversations, Messages
+from tokend.errors import StartupError
 from tokend.text.synth import read_corpus
+from tokend_client.requests import Api
 
-logger = logging.getLogger(__name__)
-
+# The kinds of work that are chats, and the API whose body each sends to Render.
+_APIS: dict[str, Api | None] = {
+    "agent": None,
+    "render": "chat",
+    "messages": "messages",
+    "responses": "responses",
+    "images": "chat",
+}
 # How often each kind of work comes up in a scenario.
 SCENARIOS = {
-    "short": {"short": 1},
-    "long": {"long": 1},
-    "agent": {"agent": 1},
-    "stream": {"stream": 1},
+    **{kind: {kind: 1} for kind in ("short", "long", "stream", *_APIS)},
     "mix": {"short": 70, "long": 5, "agent": 20, "stream": 5},
 }
 
@@ -37,6 +44,8 @@ class Settings:
     agent_tokens: int
     agent_turns: int
     agent_turn_tokens: int
+    history: str
+    images: int
     stream_tokens: int
 
 
@@ -52,19 +61,25 @@ class Workload:
             self.long = itertools.cycle(cases.texts(settings.long_prompts, settings.long_tokens))
         if "stream" in self.weights:
             self.streams = itertools.cycle(cases.streams(settings.prompts, settings.stream_tokens))
-        if "agent" in self.weights:
-            count, turns = -(-settings.prompts // settings.agent_turns), settings.agent_turns
-            self.conversations = _cycle_with_a_warning(
-                cases.conversations(count, settings.agent_tokens, turns, settings.agent_turn_tokens)
-            )
+        self.conversations: dict[str, Conversations] = {}
+        for kind in self.weights.keys() & _APIS.keys():
+            known = _photo_chats(cases, settings) if kind == "images" else _agent_chats(cases, settings)
+            self.conversations[kind] = Conversations(cases, _APIS[kind], known, settings.history == "fresh")
 
 
-def _cycle_with_a_warning(conversations: list[list[ChatCase]]) -> Iterator[list[ChatCase]]:
-    yield from conversations
-    logger.warning(
-        "Conversations now repeat, so the server's history cache has all their turns; raise --prompts"
-    )
-    yield from itertools.cycle(conversations)
+def _agent_chats(cases: Cases, settings: Settings) -> list[list[Messages]]:
+    count, turns = -(-settings.prompts // settings.agent_turns), settings.agent_turns
+    conversations = cases.conversations(count, settings.agent_tokens, turns, settings.agent_turn_tokens)
+    return [[turn.messages for turn in conversation] for conversation in conversations]
+
+
+def _photo_chats(cases: Cases, settings: Settings) -> list[list[Messages]]:
+    """The server keeps nothing of an image, so the same few will do."""
+    if isinstance(why := cases.model.image_family, str):
+        raise StartupError(f"--scenario images needs a --source whose images are served, but {why}")
+    random = np.random.default_rng(abs(settings.seed))
+    urls = [photograph(random) for _ in range(settings.images)]
+    return [[chat_about(urls, case.text)] for case in cases.texts(settings.prompts, settings.short_tokens)]
 
 
 prepare = functools.lru_cache(maxsize=1)(Workload)

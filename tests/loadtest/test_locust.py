@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 
 from harness.server import Server, wait_until
 from tests.tokenizer_files import edited_copy
+from tests.vision_models import vision_model
 
 ROOT = Path(__file__).parents[2]
 LOCUST = [sys.executable, "-m", "locust", "-f", "loadtest/locustfile.py"]
@@ -51,12 +53,23 @@ def calls(done):
 
 @pytest.mark.parametrize(
     ("scenario", "rate", "names"),
-    [("short", 0, {"short"}), ("long", 10, {"long"}), ("agent", 0, {"agent"}), ("stream", 5, STREAM)],
+    [("long", 10, {"long"}), ("messages", 0, {"messages"}), ("stream", 5, STREAM)],
 )
 def test_scenario(server, scenario, rate, names):
     done = run(headless(server, "--scenario", scenario, "--rate", rate))
     assert done.returncode == 0, done.stderr
     assert calls(done).keys() == names
+
+
+def test_tokens_and_cpu_are_reported_with_tls_and_a_token(tmp_path):
+    model = vision_model(tmp_path / "model", "gemma4")
+    flags = ["--secure", "--scenario", "images", "--images", "1", "--html", tmp_path / "report", "--json"]
+    done = run([sys.executable, "-m", "loadtest.run", model, "-t", "1", *flags, *SMALL])
+    assert done.returncode == 0, done.stderr
+    rate, tokens = map(float, re.search(r"(\d+) calls a second, (\d+) tokens a second", done.stderr).groups())
+    # A photograph is 266 ids, and the question 128.
+    assert 394 * (rate - 1) < tokens < 450 * (rate + 1)
+    assert float(re.search(r"Server CPU: (\S+) ms a call", done.stderr)[1]) > 0
 
 
 def test_wrong_replies_and_missed_thresholds_fail_the_run(server, tmp_path):
