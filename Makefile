@@ -10,7 +10,7 @@ VENV_READY := $(VENV)/.ready
 REFERENCE := .venv-reference
 PROTOC := $(VENV)/protoc
 
-.PHONY: help serve test lint proto client demo conformance agreement engine-memory bench loadtest soak constraints
+.PHONY: help serve test lint proto client demo conformance image-sizes agreement engine-memory bench loadtest soak constraints
 
 help:
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /|/' | awk -F'|' '{printf "make %-16s%s\n", $$1, $$2}'
@@ -41,6 +41,9 @@ conformance: $(VENV)/.loadtest ## Compare with the real vLLM, which it installs 
 	$(PYTHON) -m conformance $(ARGS)
 	$(if $(ARGS),,$(PYTHON) -m conformance.plugin)
 	$(if $(ARGS),,$(PYTHON) -m conformance.hf)
+
+image-sizes: $(VENV)/.loadtest ## Compare images' counts with transformers' processors, in vLLM's environment
+	$(PYTHON) -m conformance.image_sizes $(ARGS)
 
 agreement: $(VENV)/.test $(REFERENCE)/.ready ## Compare each engine with `tokenizers` on STRINGS awkward strings
 	TOKEND_TEST_STRINGS=$(STRINGS) TOKEND_TEST_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python \
