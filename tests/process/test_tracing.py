@@ -230,9 +230,9 @@ def test_a_collector_that_never_answers_costs_only_spans():
 
 
 def test_nothing_of_opentelemetry_is_imported_when_off():
-    with Server(command=[sys.executable, "-v", "-m", "tokend"]) as server, server.client() as client:
-        with within(50):
-            client.encode(TEXT)
+    verbose = [sys.executable, "-v", "-m", "tokend"]
+    with Server(command=verbose) as server, server.client() as client, within(50):
+        client.encode(TEXT)
     assert "import 'tokend.scheduling.batcher'" in server.output
     assert "import 'opentelemetry" not in server.output
 
