@@ -12,7 +12,12 @@ from conformance.cases.values import Json, chance, function, some, text, weighte
 
 _ATTRIBUTES = ["all_special_ids", "all_special_tokens", "special_tokens_map", "chat_template", "vocab_size"]
 _ATTRIBUTES += ["model_input_names", "model_max_length", "padding_side", "truncation_side", "__len__"]
-_ATTRIBUTES += ["get_added_vocab", "num_special_tokens_to_add"]
+_ATTRIBUTES += [
+    "extra_special_tokens_ids",
+    "added_tokens_encoder",
+    "get_added_vocab",
+    "num_special_tokens_to_add",
+]
 _ATTRIBUTES += [f"{role}_token{end}" for role in ("bos", "eos", "pad", "unk", "mask") for end in ("", "_id")]
 
 

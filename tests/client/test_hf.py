@@ -57,6 +57,9 @@ def test_generated_calls_give_what_transformers_gives(tmp_path):
         ("functions as tools", lambda t: t.apply_chat_template(CHAT, [print])),
         ("assistant_tokens_mask", lambda t: t.apply_chat_template(CHAT, return_assistant_tokens_mask=True)),
         ("sanitize_control_tokens", lambda t: t.apply_chat_template(CHAT, sanitize_control_tokens=True)),
+        ("eos_token unset", lambda t: setattr(t, "eos_token", None) or t.apply_chat_template(CHAT)),
+        ("tokenize of a batch", lambda t: t.tokenize(["a"])),
+        ("added_tokens_decoder", lambda t: t.added_tokens_decoder),
         ("backend_tokenizer", lambda t: t.backend_tokenizer),
     ],
 )

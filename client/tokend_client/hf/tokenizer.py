@@ -85,8 +85,9 @@ class RemoteTokenizer(RemoteVocabulary):
 
     def tokenize(self, text: str, pair: None = None, add_special_tokens: bool = False, **options: Any) -> Any:
         """Each token is spelled as in the vocabulary."""
-        options = {"split_special_tokens": None} | options
-        splits = options.pop("split_special_tokens")
+        if not isinstance(text, str):
+            raise unsupported("tokenize of a batch", "give one string")
+        splits = options.pop("split_special_tokens", None)
         _require_unset(pair=pair, **options)
         return self.convert_ids_to_tokens(
             self.encode(text, None, add_special_tokens, split_special_tokens=splits)
@@ -128,6 +129,8 @@ class RemoteTokenizer(RemoteVocabulary):
         is_batch = not isinstance(conversation[0], Mapping)
         chats: Any = conversation if is_batch else [conversation]
         stated = self._stated.get("special_tokens_map", {})
+        if unset := [role for role in stated if role not in self.special_tokens_map | variables]:
+            raise unsupported(f"chats with {unset[0]} unset", "set it again")
         changed = {
             role: token for role, token in self.special_tokens_map.items() if token != stated.get(role)
         }

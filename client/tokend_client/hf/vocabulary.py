@@ -85,6 +85,18 @@ class RemoteVocabulary(TokenizerBase):
         return list(self.convert_tokens_to_ids(self.all_special_tokens))
 
     @property
+    def extra_special_tokens_ids(self) -> list[int]:
+        return list(self.convert_tokens_to_ids(self.extra_special_tokens))
+
+    @property
+    def added_tokens_encoder(self) -> dict[str, int]:
+        return self.get_added_vocab()
+
+    @property
+    def added_tokens_decoder(self) -> Any:
+        raise AttributeError  # In place of the base class's, so that `__getattr__` names it.
+
+    @property
     def vocab(self) -> dict[str, int]:
         return self.get_vocab()
 
