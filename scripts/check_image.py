@@ -28,6 +28,8 @@ BASE = "localhost/tokend-base"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "Grüße from a container, 世界!"
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
+# The demo model is served without these, so a missing one would not show otherwise.
+OPTIONAL_MODULES = ["fastokens", "openai_harmony", "opentelemetry.sdk.trace", "tokend.text.images.files"]
 
 # Run as `sh -c ISOLATE ROOT USER VOLUME COMMAND...`, in new namespaces.
 ISOLATE = """
@@ -163,6 +165,8 @@ def check_plain(container: Container, client: Client) -> None:
     tools = container.execute("sh", "-c", "for tool in cc gcc g++ as pip; do command -v $tool; done").stdout
     check("no compiler, pip or source is left", not tools and not (container.root / "source").exists())
     check("the kernel serves the demo tokenizer", client.info().models[0].engine == "kernel")
+    loaded = container.execute("python", "-c", f"import {', '.join(OPTIONAL_MODULES)}")
+    check("every engine and extra loads", loaded.returncode == 0)
     count = container.execute("tokend", "count", TEXT).stdout
     check("TCP and the shared socket agree", count.strip() == str(client.count(TEXT)))
 
