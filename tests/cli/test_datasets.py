@@ -136,6 +136,8 @@ def test_fit_tokens(run, client):
     assert (done.stdout, done.stderr) == (f"{least}\n", "Dropped 2 messages of the input.\n")
     [row] = printed(run("count", "--jsonl", "--fit-tokens", least, input=lines({"messages": CHAT})))
     assert (row["count"], row["dropped_messages"]) == (least, 2)
+    [row] = printed(run("count", "--jsonl", "--chat", input=lines({"messages": CHAT, "fit_tokens": least})))
+    assert (row["count"], row["dropped_messages"]) == (least, 2)
     assert f"needs {least} ids" in run("encode", "--fit-tokens", least - 1, json.dumps(CHAT)).stderr
 
 

@@ -135,7 +135,7 @@ def test_the_search_is_exact_whatever_the_estimate_and_short_if_it_is_right(esti
             whole, limit, lambda: (messages, messages), lambda m: Encoded(b"", count(m)), count_sample
         )
         assert got.dropped_messages == 2 * next(i for i, each in enumerate(counts) if each <= limit)
-        assert len(rendered) <= 30 and (estimate != "right" or sum(rendered) <= 4 * len(messages))
+        assert len(rendered) <= 40 and (estimate != "right" or sum(rendered) <= 3.7 * len(messages))
 
 
 def test_a_result_with_no_id_stays_with_the_latest_call():

@@ -15,6 +15,7 @@ from tokend.cli.rows import BadRow, Tally, parse_row, read_batches, trimmed
 from tokend_client import Encoding, TokendError
 
 _ID = np.dtype(np.uint32)
+_DROPPED = "dropped_messages"
 
 
 class Dataset:
@@ -25,7 +26,7 @@ class Dataset:
         self._output_field = output_field or ("count" if self._counts else "ids")
         self._opening = b"," + orjson.dumps(self._output_field) + b":"
         # Each is an attribute of an Encoding, and is added if its option is given.
-        further = {"truncated": "max_tokens", "offsets": "offsets", "dropped_messages": "fit_tokens"}
+        further = {"truncated": "max_tokens", "offsets": "offsets", _DROPPED: "fit_tokens"}
         self._further = [name for name, option in further.items() if options.get(option) is not None]
 
     def run(self, files: Sequence[Path]) -> None:
@@ -99,7 +100,9 @@ class Dataset:
         else:
             # orjson prints straight from the buffer, with no Python ints.
             value = orjson.dumps(np.frombuffer(encoding.buffer, _ID), option=orjson.OPT_SERIALIZE_NUMPY)
-        for name in self._further:
+        # A body can ask to be fitted by itself.
+        is_unasked = self._encoder.is_chat and encoding.dropped_messages and _DROPPED not in self._further
+        for name in [*self._further, _DROPPED] if is_unasked else self._further:
             value += b',"%b":%b' % (name.encode(), orjson.dumps(getattr(encoding, name)))
         return b"".join((line[:-1], self._opening, value, b"}\n"))
 

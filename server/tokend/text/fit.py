@@ -4,7 +4,7 @@ It works on the caller's own list, whichever API that is for. So the result is e
 chat would have given, with its images and whatever the template or Harmony makes of it.
 
 Dropping a turn is taken never to add ids. A bisection of whole chats would render a long one ten times,
-so the cut is first estimated from samples that add up to one render, and then two whole chats confirm it.
+so the cut is first estimated from samples that add up to about one render. Two whole chats confirm it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +25,7 @@ SHORT_QUESTION: Json = {"role": "user", "content": "?"}
 SAMPLE_OPTIONS = EncodeOptions(add_special_tokens=False, count_only=True)
 
 _INSTRUCTING = ("system", "developer")
+_SPEAKING = ("user", "assistant")
 _RESULT_ROLES = ("tool", "function", "ipython")
 
 
@@ -69,10 +70,14 @@ def fit(
     messages, parsed = read()
     starts = _possible_starts(parsed)
     head, last = starts[0], len(starts) - 1
+    keeps_tools = any(map(_sets_tools, parsed[starts[last] :]))
+    # Memory was set aside for one encode, and the tries would come on top of these.
+    del parsed
+    whole.ids, whole.offsets, whole.text, whole.tokens = b"", b"", b"", None
     # The chat is too long from starts[low], and fits from starts[high].
     low, high, step = 0, last + 1, 1
     count, best = whole.count, None
-    index = _estimate(count_sample, messages, starts, whole.count - limit)
+    index = _estimate(count_sample, messages, starts, whole.count - limit, whole.count)
     while high - low > 1:
         encoded = encode(messages[:head] + messages[starts[index] :])
         if encoded.count <= limit:
@@ -81,12 +86,11 @@ def fit(
             low, count, index = index, encoded.count, index + step
         index, step = index if low < index < high else (low + high) // 2, 2 * step
     if best is None:
-        later = parsed[starts[last] :]
         raise BadField(
             "fit_tokens",
             f"is {limit}, but the least possible chat needs {count} ids; allow more, or shorten the system "
             "messages, the tools or the last turn"
-            + (". A message that changes the tools is never dropped" if any(map(_sets_tools, later)) else ""),
+            + (". A message that changes the tools is never dropped" if keeps_tools else ""),
         )
     best.dropped_messages = starts[high] - head
     # Later renders find in the history cache what the first one put there.
@@ -94,13 +98,17 @@ def fit(
     return best
 
 
-def _estimate(count: Callable[[list[T]], int], messages: list[T], starts: list[int], excess: int) -> int:
+def _estimate(
+    count: Callable[[list[T]], int], messages: list[T], starts: list[int], excess: int, total: int
+) -> int:
     """The first of `starts` that drops `excess` ids, if the ids of turns simply add up."""
     low, high = 0, len(starts) - 1
+    # When little has to go, the whole chats cost the most, so the samples stay near the start.
+    reach = 1 + 2 * high * excess // total
     try:
         overhead = count([]) if high > 1 else 0
         while high - low > 1:
-            middle = (low + high) // 2
+            middle, reach = min((low + high) // 2, low + reach), 2 * reach
             ids = count(messages[starts[low] : starts[middle]]) - overhead
             if ids >= excess:
                 high = middle
@@ -116,20 +124,28 @@ def _possible_starts(messages: Sequence[Json]) -> list[int]:
     head = sum(1 for _ in takewhile(_is_instruction, messages))
     starts, latest_call = [head], None
     calls: dict[str, int] = {}
-    for index in range(head, len(messages)):
-        message = messages[index]
-        results = [*_results(message)]
-        for call_id in results:
-            # Some clients give no ids. A turn that began after the call is no place to start.
-            if (call := calls.get(call_id, latest_call)) is not None:
-                while starts[-1] > call:
+    first_to_keep = len(messages)
+    for index, message in enumerate(messages[head:], head):
+        is_start = index > head and message.get("role") == "user"
+        if not _is_plain(message):
+            for call_id in _results(message):
+                is_start = False
+                # Some clients give no ids. A turn that began after the call is no place to start.
+                call = calls.get(call_id, latest_call)
+                while call is not None and starts[-1] > call:
                     starts.pop()
-        for call_id in _calls(message):
-            calls[call_id] = latest_call = index
-        if index > head and message.get("role") == "user" and not results:
+            for call_id in _calls(message):
+                calls[call_id] = latest_call = index
+            if _sets_tools(message):
+                first_to_keep = min(first_to_keep, index)
+        if is_start:
             starts.append(index)
-    keep = next((index for index in range(head, len(messages)) if _sets_tools(messages[index])), None)
-    return starts if keep is None else [start for start in starts if start <= keep]
+    return [start for start in starts if start <= first_to_keep]
+
+
+def _is_plain(message: Json) -> bool:
+    """Most of a long history is, and a closer look at each would cost as much as a render."""
+    return len(message) == 2 and type(message.get("content")) is str and message.get("role") in _SPEAKING
 
 
 # Each of these reads OpenAI's messages, Anthropic's, and the items of the Responses API.
