@@ -87,7 +87,7 @@ class Server:
     def output(self) -> str:
         return "".join(self._lines)
 
-    def logged(self, words: str) -> list[dict[str, Any]]:
+    def logged(self, *words: str) -> list[dict[str, Any]]:
         return [line for line in self.logs if line["message"].startswith(words)]
 
     def client(self, **settings: Any) -> Client:
@@ -122,6 +122,16 @@ class Server:
             with contextlib.suppress(psutil.NoSuchProcess):
                 total += psutil.Process(pid).memory_full_info().pss
         return total
+
+    def reload(self) -> bool:
+        """Sends SIGHUP, waits for the outcome, and says whether the new files serve."""
+
+        def outcomes() -> list[dict[str, Any]]:
+            return self.logged("reloaded", "the reload failed")
+
+        before = len(outcomes())
+        self.process.send_signal(signal.SIGHUP)
+        return bool(wait_until(lambda: outcomes()[before:], 120)[0]["message"] == "reloaded")
 
     def stop(self) -> int:
         if self.process.poll() is None:

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from harness.server import Server, wait_until
-from loadtest.faults.probes import heap, require_nothing_held, wait_for_replacement
-from loadtest.faults.traffic import STOP, Traffic
+from loadtest.faults.probes import heap, read_counters, require_nothing_held, wait_for_replacement
+from loadtest.faults.traffic import STOP, Traffic, part
 from loadtest.faults.trial import MIB, Trial, percentile
 from tokend_client import Client
 
@@ -87,7 +87,7 @@ def rolling_restart(trial: Trial) -> None:
                 new = stack.enter_context(Server(*arguments, "--listen", old.address))
                 replicas[turn % _REPLICAS] = new
                 _wait_for_work(new)
-                parts = [_part(case.generated, turn, restarts) for case in long_lived]
+                parts = [part(case.generated, turn, restarts) for case in long_lived]
                 pieces = client.step_streams(streams, parts)
                 texts = [text + piece for text, piece in zip(texts, pieces, strict=True)]
                 traffic.advance()
@@ -99,10 +99,6 @@ def rolling_restart(trial: Trial) -> None:
 
 def _wait_for_work(server: Server) -> None:
     wait_until(lambda: server.metric("tokend_requests_total", method="Encode", status="OK"))
-
-
-def _part(ids: list[int], index: int, parts: int) -> list[int]:
-    return ids[len(ids) * index // parts : len(ids) * (index + 1) // parts]
 
 
 def restarts(trial: Trial) -> None:
@@ -127,7 +123,7 @@ def restarts(trial: Trial) -> None:
             started = time.monotonic()
             page = server.get("/metrics")[1]
             scrapes.append(time.monotonic() - started)
-            before, counters = counters, _counters(server)
+            before, counters = counters, read_counters(server)
             decreases += sum(counters.get(name, 0) < value for name, value in before.items())
             if turn in (0, rounds - 1):
                 usage.append((_files(server, folder), len(page.splitlines()), heap(server)))
@@ -143,11 +139,6 @@ def restarts(trial: Trial) -> None:
     trial.count("Growth in lines of /metrics", lines, most=0)
     trial.measure("Growth in memory", memory / MIB, "MiB", most=8)
     trial.measure("/metrics, p99", percentile(scrapes, 0.99) * 1000, "ms", most=50)
-
-
-def _counters(server: Server) -> dict[str, float]:
-    rising = ("_total", "_count", "_sum", "_bucket")
-    return {f"{s.name}{s.labels}": s.value for s in server.samples() if s.name.endswith(rising)}
 
 
 def _files(server: Server, folder: str) -> int:

@@ -42,6 +42,11 @@ def require_unharmed(trial: Trial, server: Server) -> None:
     trial.count("Errors in the log", sum(line["level"] == "error" for line in server.logs), most=0)
 
 
+def read_counters(server: Server) -> dict[str, float]:
+    rising = ("_total", "_count", "_sum", "_bucket")
+    return {f"{s.name}{s.labels}": s.value for s in server.samples() if s.name.endswith(rising)}
+
+
 def wait_for_replacement(server: Server, dead: list[int], workers: int) -> None:
     def replaced() -> bool:
         pids = server.worker_pids()

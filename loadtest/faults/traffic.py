@@ -34,6 +34,8 @@ class Traffic:
         self._failures: Counter[str] = Counter()
         self._wrong = 0
         self._longest = 0.0
+        # In seconds, for one call or one step of a stream.
+        self.longest_wait = 0.0
 
     def __enter__(self) -> Self:
         self._clients = Client(self._address, coalesce=False), Client(self._address)
@@ -94,8 +96,14 @@ class Traffic:
                 self._wrong += not right
                 self._failures.update([failure] if failure else [])
                 self._longest = max(self._longest, time.monotonic() - started)
+            if call is not Traffic._decode_streams:
+                self._record_wait(started)
             if self._pause:
                 await asyncio.sleep(self._pause * rng.random())
+
+    def _record_wait(self, since: float) -> None:
+        with self._lock:
+            self.longest_wait = max(self.longest_wait, time.monotonic() - since)
 
     async def _encode(self, client: Any, rng: random.Random) -> bool:
         if rng.random() < 0.2:
@@ -121,7 +129,9 @@ class Traffic:
         for step in range(max(len(case.generated) for case in cases)):
             live = [index for index, case in enumerate(cases) if step < len(case.generated)]
             ids = [cases[index].generated[step] for index in live]
+            started = time.monotonic()
             pieces = await result_of(client.step_streams([streams[index] for index in live], ids))
+            self._record_wait(started)
             for index, piece in zip(live, pieces, strict=True):
                 texts[index] += piece
         ends = [await result_of(stream.finish()) for stream in streams]
@@ -135,6 +145,10 @@ _CALLERS: dict[str, tuple[_Call, int]] = {
     "coalesced": (Traffic._encode, 3),
     "streams": (Traffic._decode_streams, 2),
 }
+
+
+def part(ids: list[int], index: int, parts: int) -> list[int]:
+    return ids[len(ids) * index // parts : len(ids) * (index + 1) // parts]
 
 
 async def result_of(returned: Any) -> Any:

@@ -12,7 +12,7 @@ from tokend.process.worker import WorkerPlan, run_worker
 
 logger = logging.getLogger(__name__)
 
-SUPERVISOR_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGCHLD}
+SUPERVISOR_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
 
 
 @dataclass
@@ -58,7 +58,8 @@ def _become_worker(plan: WorkerPlan, worker: int, row: int, supervisor: int) -> 
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        # Ctrl-C reaches the whole process group, and it is the supervisor that drains.
+        # These may reach the whole process group, and it is the supervisor that drains or reloads.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SUPERVISOR_SIGNALS)
         if os.getppid() == supervisor:

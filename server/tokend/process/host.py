@@ -7,10 +7,13 @@ import os
 import resource
 import signal
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# In memory.stat, of cgroup versions 2 and 1.
+_UNRECLAIMABLE = {"anon", "shmem", "total_rss", "total_shmem"}
 
 
 def available_cpus(
@@ -25,13 +28,28 @@ def memory_limit(
     cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> int | None:
     """The cgroup's limit, if it is below the machine's memory."""
-    limits = [
+    folders = _cgroup_folders("memory", cgroups, membership)
+    return min((limit for folder in folders for limit in _memory_limits(folder)), default=None)
+
+
+def free_memory(
+    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int | None:
+    """What the cgroup's limit leaves, if it has one. Cached files count as free."""
+    free = []
+    for folder in _cgroup_folders("memory", cgroups, membership):
+        words = _words(folder / "memory.stat")
+        used = sum(int(size) for name, size in pairwise(words) if name in _UNRECLAIMABLE)
+        free += [limit - used for limit in _memory_limits(folder)]
+    return min(free, default=None)
+
+
+def _memory_limits(folder: Path) -> list[int]:
+    return [
         int(word)
-        for folder in _cgroup_folders("memory", cgroups, membership)
         for word in _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
         if word.isdigit() and int(word) < os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
     ]
-    return min(limits, default=None)
 
 
 def _quotas(cgroups: Path, membership: Path) -> Iterator[float]:
@@ -64,6 +82,12 @@ def anonymous_bytes(pid: int) -> int:
     return (pages[1] - pages[2]) * resource.getpagesize() if pages else 0
 
 
+def resident_bytes(*, peak: bool = False) -> int:
+    """Of this process, or 0 where the system does not say."""
+    sizes = dict(pairwise(_words(Path("/proc/self/status"))))
+    return int(sizes.get("VmHWM:" if peak else "VmRSS:", 0)) << 10
+
+
 def allow_many_connections() -> None:
     """The usual soft limit of 1,024 open files is there for programs that use select()."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -73,6 +97,7 @@ def allow_many_connections() -> None:
 
 def prepare_to_fork() -> None:
     """Gives back what loading left behind, and keeps the collector from copying shared pages."""
+    gc.unfreeze()  # Or the models that a reload replaced would never be collected.
     gc.collect()
     gc.freeze()
     _libc("malloc_trim", 0)

@@ -1,8 +1,10 @@
-"""Default budgets that fit in a container's memory limit."""
+"""Keeps the default budgets, and reloads, within a container's memory limit."""
 
 import logging
 from collections.abc import Mapping, Sequence
 
+from tokend.errors import StartupError
+from tokend.process import host
 from tokend.scheduling.limits import MIB
 from tokend.text.model import Model
 
@@ -46,3 +48,12 @@ def fit_budgets(
         )
     logger.info("fitted the budgets to the memory limit", extra={"memory_limit": limit, **budgets})
     return budgets
+
+
+def check_room_to_load(needed: int) -> None:
+    """New models load beside the old ones, and the kernel would kill a server that passed its limit."""
+    if (free := host.free_memory()) is not None and free < needed:
+        raise StartupError(
+            f"loading the models takes {needed // MIB} MiB, and the memory limit leaves {free // MIB}; "
+            "reload under less load, or restart with a higher limit"
+        )

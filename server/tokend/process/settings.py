@@ -19,6 +19,11 @@ class Lifecycle:
     max_connection_age: float = flag(
         0.0, "Seconds after which gRPC clients must reconnect, and so find new replicas. 0 means never.", 0
     )
+    watch_interval: float = flag(
+        0.0,
+        "Seconds between looks at local model, TLS and token files, to reload on a change. 0 means never.",
+        0,
+    )
     http_timeout: float = flag(
         75.0, "Seconds that a caller may take to send or read, or idle on HTTP/1.1. 0 means no limit.", 0
     )

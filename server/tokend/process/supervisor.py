@@ -1,8 +1,8 @@
 """Forks the workers, replaces those that die, freeze or bloat, and drains them on SIGTERM.
 
-It has one thread and never starts gRPC, so it can fork at any time, and a new worker shares the
-loaded models instead of loading them again. A live worker is replaced with no gap: its successor
-starts beside it, and only when that one is warm does it drain.
+It never starts gRPC, so it can fork at any time, and a new worker shares the loaded models instead of
+loading them again. A live worker is replaced with no gap: its successor starts beside it, and only
+when that one is warm does it drain. A reload swaps the plan and replaces every worker in that way.
 """
 
 import logging
@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from tokend.errors import StartupError
 from tokend.process import host, logs
 from tokend.process.child import SUPERVISOR_SIGNALS, Child, fork_worker
+from tokend.process.reload import Loader, Reloader
 from tokend.process.worker import RETIRE, WorkerPlan
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ _FIRST_RESTART_DELAY = 0.05
 _STABLE_SECONDS = 5.0
 # After the drain timeout, before SIGKILL.
 _EXIT_SECONDS = 2.0
+_STARTS_TO_FAIL_RELOAD = 3
 
 
 @dataclass
@@ -37,13 +39,18 @@ class _Slot:
     previous: Child | None = None
     next_start: float = 0.0
     restart_delay: float = 0.0
+    # In a row, and from the present plan.
+    failed_starts: int = 0
 
 
 class Supervisor:
-    def __init__(self, plan: WorkerPlan) -> None:
+    def __init__(self, plan: WorkerPlan, loader: Loader) -> None:
         self._plan, self._table, self._lifecycle = plan, plan.catalog.worker_table, plan.lifecycle
         self._slots = [_Slot(worker) for worker in range(self._table.workers)]
         self._lost_log_lines = plan.catalog.metrics.lost_log_lines.series_in_row(self._table.supervisor_row)
+        self.reloader = Reloader(loader, plan)
+        # The processes that were forked from an earlier plan.
+        self._old_pids: set[int] = set()
         self._unreachable: dict[str, str] = {}
         self._stop_requests = 0
         self._wakeups, self._wakeup_writer = os.pipe()
@@ -53,6 +60,7 @@ class Supervisor:
         signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
         for number in SUPERVISOR_SIGNALS:
             signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SUPERVISOR_SIGNALS)
         try:
             self._supervise(on_ready)
             self._drain()
@@ -62,7 +70,10 @@ class Supervisor:
                 os.waitpid(child.pid, 0)
 
     def _on_signal(self, number: int, _frame: object) -> None:
-        self._stop_requests += number != signal.SIGCHLD
+        if number == signal.SIGHUP:
+            self.reloader.is_requested = True
+        elif number != signal.SIGCHLD:
+            self._stop_requests += 1
 
     def _supervise(self, on_ready: Callable[[], None]) -> None:
         while not self._stop_requests:
@@ -75,8 +86,12 @@ class Supervisor:
             all_warm = self._table.all_warm()
             if all_warm and self._lifecycle.max_overhead_bytes:
                 self._find_bloated(waited)
-            self._check_sockets()
-            self._replace_outdated()
+            # Read first: a process that is warm has already put its socket in place.
+            warm = [slot.current for slot in self._slots if slot.current and self._is_warm(slot.current)]
+            self._check_sockets(warm)
+            if self._table.has_been_ready() and not self._stop_requests:
+                self._reload()
+            self._replace_outdated(warm)
             self._lost_log_lines.add(logs.take_lost_lines())
             if all_warm and not self._table.has_been_ready():
                 self._table.mark_ready()
@@ -130,18 +145,26 @@ class Supervisor:
             if (code := child.exit_code()) is None:
                 continue
             slot, about = self._slots[child.worker], dict[str, float](worker=child.worker, exit=code)
+            was_old = child.pid in self._old_pids
             self._table.mark_dead(child.row)
+            self._old_pids.discard(child.pid)
             if child is slot.previous:
                 slot.previous = None
             else:
                 slot.current, about["restart_in"] = None, self._back_off(slot, child)
+                slot.failed_starts += not was_old
             if self._stop_requests:
                 continue
             if code > 0 and not self._table.has_been_ready():
                 raise StartupError(f"worker {slot.worker} could not start; the log above says where")
-            self._plan.catalog.metrics.record_death(child.row)
-            if code or child.kill_at is None:
+            has_died = bool(code) or child.kill_at is None
+            self._plan.catalog.metrics.record_exit(child.row, is_restart=has_died or not was_old)
+            if has_died:
                 logger.warning("a worker died", extra=about)
+            # So that a reload whose workers cannot start does not hold up the one that would mend it.
+            is_replacing = self.reloader.is_running and not self.reloader.is_loading
+            if is_replacing and slot.failed_starts >= _STARTS_TO_FAIL_RELOAD:
+                self.reloader.fail(f"worker {slot.worker} keeps dying as it starts; the log above says why")
 
     def _back_off(self, slot: _Slot, dead: Child) -> float:
         now = time.monotonic()
@@ -177,9 +200,22 @@ class Supervisor:
                 )
                 child.is_outdated = True
 
-    def _check_sockets(self) -> None:
-        # Read before the files are: a process that is warm has already put its socket in place.
-        warm = [child for slot in self._slots if (child := slot.current) and self._is_warm(child)]
+    def _reload(self) -> None:
+        reloader = self.reloader
+        if reloader.has_load_ended():
+            if plan := reloader.take_plan():
+                self._plan, self._old_pids = plan, {child.pid for child in self._children()}
+                for slot in self._slots:
+                    slot.failed_starts = 0
+            for child in self._children():
+                # One that was forked beside the loading thread keeps its memory, and may have a lock of its.
+                child.is_outdated |= plan is not None or child.started_at >= reloader.started_at
+            host.prepare_to_fork()
+        elif reloader.is_running and not (reloader.is_loading or self._old_pids) and self._is_settled():
+            reloader.succeed()
+        reloader.start_if_due(self._plan)
+
+    def _check_sockets(self, warm: list[Child]) -> None:
         repair = self._plan.listeners.repair([child.worker for child in warm])
         self._plan.listeners.rotate(self._table.warm_workers())
         for worker in repair.workers_to_replace:
@@ -197,10 +233,12 @@ class Supervisor:
             logger.info("listening again", extra={"address": address})
         self._unreachable = unreachable
 
-    def _replace_outdated(self) -> None:
+    def _replace_outdated(self, warm: list[Child]) -> None:
         """One successor starts at a time, which bounds the extra memory and CPU."""
         for slot in self._slots:
-            if slot.previous and self._is_warm(slot.current):
+            if slot.current in warm:
+                slot.failed_starts = 0
+            if slot.previous and slot.current in warm:
                 self._tell_to_drain(slot.previous, RETIRE)
             elif slot.current and slot.current.is_outdated and not slot.previous and self._is_settled():
                 slot.previous, slot.current, slot.next_start = slot.current, None, 0.0

@@ -15,6 +15,7 @@ import uvloop
 from tokend.process import host, logs, tracing
 from tokend.process.listeners import HttpListener, Listeners, listen_on
 from tokend.process.settings import Lifecycle
+from tokend.process.stamps import Stamps
 from tokend.scheduling.door import BearerToken
 from tokend.scheduling.service import Catalog, Service
 from tokend.transport.acceptor import Acceptor
@@ -51,9 +52,12 @@ class WorkerPlan:
     lifecycle: Lifecycle
     escape_content: bool
     log_requests: bool
+    # Of the files that it was loaded from.
+    stamps: Stamps
 
 
 def run_worker(plan: WorkerPlan, worker: int) -> None:
+    plan.catalog.metrics.set_models(plan.catalog.models)
     host.keep_freed_memory()
     host.allow_many_connections()
     # A template runs as Python on a lane's thread; the loop should not wait 5 ms for each turn of the GIL.

@@ -30,7 +30,7 @@ class Metrics(Collector):
     """Created before the first fork. Each process writes its own row; any can render the totals."""
 
     def __init__(self, methods: Sequence[str], models: Sequence[Model], worker_table: WorkerTable) -> None:
-        self._models = models
+        self.set_models(models)
         self._worker_table = worker_table
         model = {"model": [model.name for model in models]}
         call = {"method": methods, "model": [*model["model"], NO_MODEL]}
@@ -65,16 +65,22 @@ class Metrics(Collector):
         self.streams = _gauge("tokend_open_streams", "Open gRPC streams.")
         self.sequences = _gauge("tokend_open_sequences", "Open sequences of decode streams.")
         self.saturation = _gauge("tokend_saturation", "The share of the workers' CPU in use, from 0 to 1.")
-        self.restarts = _counter("tokend_worker_restarts", "Workers replaced: dead, frozen or retired.")
+        self.restarts = _counter("tokend_worker_restarts", "Workers replaced: dead, frozen or bloated.")
+        self.reloads = _counter("tokend_reloads", "Reloads that have ended.", {"result": ["ok", "failed"]})
+        self.reload_failed = _gauge("tokend_reload_failed", "1 if the last reload failed: old files serve.")
         self.lost_log_lines = _counter("tokend_lost_log_lines", "Lines that standard error had no room for.")
 
         self._families = [family for family in vars(self).values() if isinstance(family, Family)]
         for family in self._families:
             family.allocate(worker_table)
 
-    def record_death(self, row: int) -> None:
+    def set_models(self, models: Sequence[Model]) -> None:
+        """Those that this process serves. A reload changes their files, but never their names."""
+        self._model_info = [[model.name, model.engine.name, model.fingerprint] for model in models]
+
+    def record_exit(self, row: int, *, is_restart: bool) -> None:
         """For the supervisor, which has a dead process's row to itself."""
-        self.restarts.series_in_row(row).add()
+        self.restarts.series_in_row(row).add(is_restart)
         for family in self._families:
             if family.kind == "gauge":
                 family.clear_row(row)
@@ -94,6 +100,6 @@ class Metrics(Collector):
             by_worker.add_metric([str(worker)], self.requests.worker_total(worker))
         yield by_worker
         info = GaugeMetricFamily("tokend_model_info", "Always 1.", labels=["model", "engine", "fingerprint"])
-        for model in self._models:
-            info.add_metric([model.name, model.engine.name, model.fingerprint], 1)
+        for labels in self._model_info:
+            info.add_metric(labels, 1)
         yield info

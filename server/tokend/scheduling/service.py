@@ -1,5 +1,6 @@
 """What a worker offers to every transport: the models, behind the limits and the batcher."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 
 class Catalog:
-    """All that is built once, before the first fork, and that the workers share."""
+    """All that is built before the workers are forked, and that they share."""
 
     def __init__(
         self,
@@ -41,10 +42,20 @@ class Catalog:
         tuning: Tuning,
         worker_table: WorkerTable,
     ) -> None:
-        self.models, self.limits, self.tuning, self.worker_table = models, limits, tuning, worker_table
+        self.limits, self.tuning, self.worker_table = limits, tuning, worker_table
         self.metrics = Metrics(methods, models, worker_table)
         self.working_memory = WorkingMemory(limits.max_working_bytes, worker_table.workers)
-        self.history = HistoryCache(tuning.chat_cache_bytes)
+        self._set_models(models)
+
+    def with_models(self, models: Sequence[Model]) -> "Catalog":
+        """For a reload, with the same names. Its workers share the metrics and memory of this one's."""
+        catalog = copy.copy(self)
+        catalog._set_models(models)
+        return catalog
+
+    def _set_models(self, models: Sequence[Model]) -> None:
+        self.models, limits = models, self.limits
+        self.history = HistoryCache(self.tuning.chat_cache_bytes)
         json_limits = JsonLimits(limits.max_json_depth, limits.max_json_values)
         image_limits = ImageLimits(
             limits.max_images, limits.max_image_bytes, limits.max_image_pixels, limits.max_image_tokens

@@ -1,4 +1,4 @@
-"""Turns a source into a Model. Everything that reads a file or the network happens here, at start-up."""
+"""Turns a source into a Model. Everything that reads a file or the network happens here, in no worker."""
 
 import logging
 from collections.abc import Collection

@@ -60,10 +60,23 @@ def read_source(location: str) -> tuple[dict[str, bytes], frozenset[str]]:
     tokenizer, hub_listing = _locate(location)
     folder = tokenizer.parent
     files = {TOKENIZER: read_text_file(tokenizer)}
-    for pattern in _SIDE_FILES:
-        for path in sorted(folder.glob(pattern)):
-            files[path.relative_to(folder).as_posix()] = read_text_file(path)
+    for path in _side_files(folder):
+        files[path.relative_to(folder).as_posix()] = read_text_file(path)
     return files, frozenset(hub_listing or (path.name for path in folder.glob("*")))
+
+
+def local_files(location: str) -> list[Path]:
+    """The paths that `read_files` would read now. A model on the Hub has none, nor has the demo."""
+    path = _path_of(location)
+    try:
+        tokenizer = path / TOKENIZER if path.is_dir() else path
+        return [tokenizer, *_side_files(tokenizer.parent)] if tokenizer.is_file() else []
+    except OSError:
+        return []
+
+
+def _side_files(folder: Path) -> list[Path]:
+    return [path for pattern in _SIDE_FILES for path in sorted(folder.glob(pattern))]
 
 
 def read_text_file(path: Path) -> bytes:

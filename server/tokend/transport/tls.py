@@ -9,7 +9,7 @@ from tokend.errors import StartupError
 
 @dataclass(frozen=True)
 class Tls:
-    """Read once, at start-up, so that a worker that restarts later does not depend on the files."""
+    """Read at start-up or on a reload, so that a worker that restarts does not depend on the files."""
 
     http1: ssl.SSLContext
     http2: ssl.SSLContext

@@ -15,6 +15,7 @@ from tokend.errors import RequestError, Status
 from tokend.scheduling.call import Call, Respond, as_request_error
 from tokend.scheduling.door import Caller
 from tokend.scheduling.limits import KIB, MIB, Limits
+from tokend.transport.rpc.grpcio_tls import credentials
 from tokend.transport.rpc.methods import Method, Methods, StreamHandler, UnaryHandler
 from tokend.transport.tls import Tls
 
@@ -66,9 +67,7 @@ class GrpcioServer(grpc.GenericRpcHandler):
             if (tls := self._tls) is None:
                 self._server.add_insecure_port(address)
             else:
-                pairs = [(tls.key, tls.certificate)]
-                credentials = grpc.ssl_server_credentials(pairs, tls.client_ca, tls.client_ca is not None)
-                self._server.add_secure_port(address, credentials)
+                self._server.add_secure_port(address, credentials(tls.key, tls.certificate, tls.client_ca))
         await self._server.start()
 
     async def stop(self, grace: float) -> None:

@@ -1,0 +1,113 @@
+"""Decides when to load the files again, and does it on a thread, so that the supervisor goes on supervising.
+
+One reload runs at a time, from its load until its last old worker has gone. So at most two sets of models
+are in memory, and requests that come meanwhile add up to one further reload.
+"""
+
+import logging
+import threading
+import time
+from typing import Protocol
+
+from tokend.errors import StartupError
+from tokend.process.stamps import Stamps
+from tokend.process.worker import WorkerPlan
+
+logger = logging.getLogger(__name__)
+
+# Changed files that did not load are tried again this often, since the cause may lie elsewhere.
+_RETRY_SECONDS = 60.0
+
+
+class Loader(Protocol):
+    def stamps(self) -> Stamps:
+        """Of the files as they are now."""
+
+    def reload(self, serving: WorkerPlan, *, only_changed: bool) -> WorkerPlan:
+        """Raises StartupError. With `only_changed`, a model whose local files are as before is kept."""
+
+
+class Reloader:
+    """The supervisor's main thread calls every method."""
+
+    def __init__(self, loader: Loader, plan: WorkerPlan) -> None:
+        self._loader, self._interval = loader, plan.lifecycle.watch_interval
+        metrics, row = plan.catalog.metrics, plan.catalog.worker_table.supervisor_row
+        self._successes = metrics.reloads.series_in_row(row, "ok")
+        self._failures = metrics.reloads.series_in_row(row, "failed")
+        self._has_failed = metrics.reload_failed.series_in_row(row)
+        self._load: _Load | None = None
+        self._seen = self._tried = plan.stamps
+        self._looked_at = self.started_at = time.monotonic()
+        # Set by SIGHUP.
+        self.is_requested = False
+        self.is_running = False
+
+    @property
+    def is_loading(self) -> bool:
+        return self._load is not None
+
+    def start_if_due(self, serving: WorkerPlan) -> None:
+        if self.is_running or not (self.is_requested or self._files_changed(serving)):
+            return
+        was_requested, self.is_requested = self.is_requested, False
+        logger.info("reloading", extra={"cause": "SIGHUP" if was_requested else "changed files"})
+        self.is_running, self.started_at, self._tried = True, time.monotonic(), self._loader.stamps()
+        self._load = _Load(self._loader, serving, only_changed=not was_requested)
+        try:
+            self._load.start()
+        except RuntimeError as error:
+            self._load.reason = f"{error}; raise the limit on processes"
+
+    def has_load_ended(self) -> bool:
+        return self._load is not None and not self._load.is_alive()
+
+    def take_plan(self) -> WorkerPlan | None:
+        """Once the load has ended. If it failed, so has the reload."""
+        assert self._load is not None
+        load, self._load = self._load, None
+        if load.plan is None:
+            self.fail(load.reason)
+        else:
+            self._tried = load.plan.stamps
+        return load.plan
+
+    def succeed(self) -> None:
+        self.is_running = False
+        self._successes.add()
+        self._has_failed.set(0)
+        logger.info("reloaded", extra={"seconds": round(time.monotonic() - self.started_at, 2)})
+
+    def fail(self, reason: str) -> None:
+        self.is_running = False
+        self._failures.add()
+        self._has_failed.set(1)
+        logger.error("the reload failed, so the old files go on serving", extra={"reason": reason})
+
+    def _files_changed(self, serving: WorkerPlan) -> bool:
+        now = time.monotonic()
+        if not self._interval or now < self._looked_at + self._interval:
+            return False
+        before, self._seen, self._looked_at = self._seen, self._loader.stamps(), now
+        # Two looks must agree, or a writer may be half way through.
+        if self._seen != before:
+            return False
+        may_retry = self._seen != serving.stamps and now > self.started_at + _RETRY_SECONDS
+        return self._seen != self._tried or may_retry
+
+
+class _Load(threading.Thread):
+    def __init__(self, loader: Loader, serving: WorkerPlan, *, only_changed: bool) -> None:
+        super().__init__(name="reload", daemon=True)
+        self._loader, self._serving, self._only_changed = loader, serving, only_changed
+        self.plan: WorkerPlan | None = None
+        self.reason = ""
+
+    def run(self) -> None:
+        try:
+            self.plan = self._loader.reload(self._serving, only_changed=self._only_changed)
+        except StartupError as error:
+            self.reason = str(error)
+        except BaseException as error:  # A library's panic is no Exception.
+            logger.exception("loading raised an exception")
+            self.reason = f"{type(error).__name__}; the line before says where"
