@@ -29,7 +29,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "Grüße from a container, 世界!"
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 # The demo model is served without these, so a missing one would not show otherwise.
-OPTIONAL_MODULES = ["fastokens", "openai_harmony", "opentelemetry.sdk.trace", "tokend.text.images.files"]
+OPTIONAL_MODULES = [
+    "fastokens",
+    "opentelemetry.sdk.trace",
+    "tokend.text.images.files",
+    "tokend.text.requests.harmony.preamble",
+]
 
 # Run as `sh -c ISOLATE ROOT USER VOLUME COMMAND...`, in new namespaces.
 ISOLATE = """
