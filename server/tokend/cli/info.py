@@ -31,6 +31,7 @@ def info(as_json: bool, **flags: Any) -> None:
             "fingerprint": model.fingerprint,
             "chat template": "yes" if model.has_chat_template else "no",
             "uses tools": "yes" if model.uses_tools else "no",
+            "images": "yes" if model.serves_images else "no",
             "context length": model.max_length or "not stated",
             **({"aliases": ", ".join(model.aliases)} if model.aliases else {}),
             **model.special_ids,
