@@ -10,7 +10,7 @@ VENV_READY := $(VENV)/.ready
 REFERENCE := .venv-reference
 PROTOC := $(VENV)/protoc
 
-.PHONY: help serve test lint proto client demo conformance image-sizes agreement engine-memory bench loadtest soak constraints
+.PHONY: help serve test lint proto client tables demo conformance image-sizes agreement engine-memory bench loadtest soak constraints
 
 help:
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /|/' | awk -F'|' '{printf "make %-16s%s\n", $$1, $$2}'
@@ -21,18 +21,22 @@ serve: $(VENV_READY) ## Serve MODEL (default: the demo tokenizer), with flags fr
 test: $(VENV)/.test $(VENV)/.loadtest ## Run the tests, with pytest arguments from ARGS
 	$(PYTHON) -m pytest -n auto --dist worksteal $(ARGS)
 
-lint: $(VENV)/.lint $(VENV)/.loadtest $(PROTOC) ## Check style, types, and that the generated code is current
+lint: $(VENV)/.lint $(VENV)/.loadtest $(PROTOC) ## Check style, types, and that the generated code and tables are current
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	PYTHONPATH=$(PROTOC) $(PYTHON) scripts/generate_proto.py --check
 	$(PYTHON) scripts/generate_client.py --check
+	$(PYTHON) -m scripts.generate_tables --check
 
 proto: $(PROTOC) ## Regenerate the Python code of the contract
 	PYTHONPATH=$(PROTOC) $(PYTHON) scripts/generate_proto.py
 
 client: $(VENV)/.lint ## Derive the blocking client from the asyncio one
 	$(PYTHON) scripts/generate_client.py
+
+tables: $(VENV)/.loadtest ## Rewrite the docs' tables of flags and metrics from the code
+	$(PYTHON) -m scripts.generate_tables
 
 demo: $(REFERENCE)/.ready ## Retrain the demo tokenizer
 	$(REFERENCE)/bin/python scripts/train_demo.py

@@ -18,12 +18,12 @@ GROUPS = {
             type=Listed(),
             multiple=True,
             metavar="[NAME=]ALIAS",
-            help="Another name for a model, such as a LoRA adapter's; repeatable.",
+            help="Another name, such as a LoRA adapter's; repeatable.",
         ),
         Option(
             ["--like-transformers"],
             is_flag=True,
-            help="Change each tokenizer as AutoTokenizer does, and so as engines do.",
+            help="Load tokenizers as inference engines do.",
         ),
         Option(["--engine"], type=Choice(get_args(EngineChoice)), default="auto", help="Force an engine."),
         Option(
@@ -31,30 +31,28 @@ GROUPS = {
             type=Listed(),
             multiple=True,
             metavar="[NAME=]FILE",
-            help="A Jinja template in place of a model's own, or of every model's; repeatable.",
+            help="Replaces one model's template, or all; repeatable.",
         ),
-        Option(
-            ["--escape-content"], is_flag=True, help="Escape chat content, unless a request says otherwise."
-        ),
+        Option(["--escape-content"], is_flag=True, help="Escape chat content by default."),
     ],
     "Request bodies": [
         Option(
             ["--default-chat-template-kwargs"],
             type=json_object('{"enable_thinking": false}'),
             metavar="JSON",
-            help="Template arguments for requests that do not set them, as in vLLM.",
+            help="Default template arguments, as in vLLM.",
         ),
         Option(
             ["--chat-template-content-format"],
             type=Choice(get_args(ContentFormatChoice)),
             default="auto",
-            help="Whether a template gets content as a string or as parts, as in vLLM.",
+            help="Content as a string or as parts.",
         ),
         Option(
             ["--system-start-date"],
             metavar="DATE",
             show_default="today",
-            help="The date in gpt-oss's system message, as VLLM_SYSTEM_START_DATE pins it.",
+            help="gpt-oss's date, like VLLM_SYSTEM_START_DATE.",
         ),
     ],
     "Images": [
@@ -62,7 +60,7 @@ GROUPS = {
             ["--mm-processor-kwargs"],
             type=json_object('{"max_pixels": 1003520}'),
             metavar="JSON",
-            help="The image processor's arguments for requests that do not set them, as in vLLM.",
+            help="Default image processor arguments.",
         ),
         Option(
             ["--mm-hash-model"],
@@ -70,7 +68,7 @@ GROUPS = {
             multiple=True,
             metavar="[NAME=]MODEL",
             show_default="the model's name",
-            help="vLLM's model argument, which is part of an image's hash; repeatable.",
+            help="vLLM's model argument, for image hashes; repeatable.",
         ),
     ],
     "Addresses": [
@@ -82,48 +80,43 @@ GROUPS = {
             metavar="ADDR",
             help="For gRPC; repeatable.",
         ),
-        Option(
-            ["--http"], default="127.0.0.1:8080", metavar="ADDR", help="For HTTP routes, health and metrics."
-        ),
-        Option(
-            ["--monitor"], metavar="ADDR", help="A further address with only health and metrics, without TLS."
-        ),
+        Option(["--http"], default="127.0.0.1:8080", metavar="ADDR", help="For routes, health and metrics."),
+        Option(["--monitor"], metavar="ADDR", help="Only health and metrics, without TLS."),
         Option(
             ["--grpc-server"],
             type=Choice(get_args(GrpcServerName)),
             default="nghttp2",
             help="grpcio is the slower fallback.",
         ),
-        Option(
-            ["--socket-mode"], type=file_mode, default="660", metavar="MODE", help="For unix socket files."
-        ),
+        Option(["--socket-mode"], type=file_mode, default="660", metavar="MODE", help="For unix sockets."),
     ],
     "Processes": [
         Option(
-            ["--workers"], type=IntRange(1, 1024), metavar="N", show_default="one per CPU", help="Processes."
+            ["--workers"],
+            type=IntRange(1, 1024),
+            metavar="N",
+            show_default="one per CPU",
+            help="CPUs follow affinity and cgroup quota.",
         ),
         *flags_of(Lifecycle),
     ],
     "Limits": flags_of(Limits),
     "Batching and caching": flags_of(Tuning),
     "Access": [
-        Option(
-            ["--tls-cert"], type=FILE, help="The certificate chain, as PEM. Turns TLS on for both transports."
-        ),
-        Option(["--tls-key"], type=FILE, help="Its private key, as PEM."),
-        Option(["--tls-client-ca"], type=FILE, help="Require client certificates signed by this CA."),
-        Option(
-            ["--token-file"], type=FILE, help="Require this bearer token. TOKEND_TOKEN can hold it instead."
-        ),
+        Option(["--tls-cert"], type=FILE, help="PEM certificate chain, for gRPC and HTTP."),
+        Option(["--tls-key"], type=FILE, help="Its PEM private key."),
+        Option(["--tls-client-ca"], type=FILE, help="Require client certificates from this CA."),
+        Option(["--token-file"], type=FILE, help="Require this bearer token, or TOKEND_TOKEN."),
     ],
     "Logs": [
         Option(["--log-level"], type=Choice(["debug", "info", "warning", "error"]), default="info"),
         Option(
-            ["--log-format"], type=Choice(["auto", "json", "text"]), default="auto", help="auto: by terminal."
+            ["--log-format"],
+            type=Choice(["auto", "json", "text"]),
+            default="auto",
+            help="auto is text on a terminal.",
         ),
-        Option(
-            ["--log-requests"], is_flag=True, help="Log every request, not only failures. Never its text."
-        ),
+        Option(["--log-requests"], is_flag=True, help="Log successes too, never their text."),
     ],
 }
 

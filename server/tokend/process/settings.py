@@ -7,23 +7,23 @@ from tokend.scheduling.limits import MIB, flag
 
 @dataclass(frozen=True, slots=True)
 class Lifecycle:
-    drain_delay: float = flag(0.0, "Seconds to go on serving after SIGTERM, while reporting not ready.", 0)
-    drain_timeout: float = flag(20.0, "Seconds that accepted requests then get to finish.", 0)
-    worker_timeout: float = flag(10.0, "Seconds that a worker may be frozen, or over its memory limit.")
+    drain_delay: float = flag(0.0, "Seconds to serve on, not ready, after SIGTERM.", 0)
+    drain_timeout: float = flag(20.0, "Seconds for requests then to finish.", 0)
+    worker_timeout: float = flag(10.0, "Seconds before replacing a frozen or bloated worker.")
     max_overhead_bytes: int = flag(
         512 * MIB,
-        "Memory that a worker may keep beyond its limit in flight and its chat cache. 0 means no limit.",
+        "A worker is bloated this far beyond --max-inflight-bytes plus --chat-cache-bytes; 0: never.",
         0,
     )
-    max_restart_delay: float = flag(2.0, "Seconds at which the back-off between restarts stops growing.", 0)
+    max_restart_delay: float = flag(2.0, "Longest back-off between restarts, in seconds.", 0)
     max_connection_age: float = flag(
-        0.0, "Seconds after which gRPC clients must reconnect, and so find new replicas. 0 means never.", 0
+        0.0, "Seconds until gRPC clients must reconnect, finding new replicas; 0: never.", 0
     )
     watch_interval: float = flag(
         0.0,
-        "Seconds between looks at local model, TLS and token files, to reload on a change. 0 means never.",
+        "Seconds between checks for changed files to reload; 0: never.",
         0,
     )
     http_timeout: float = flag(
-        75.0, "Seconds that a caller may take to send or read, or idle on HTTP/1.1. 0 means no limit.", 0
+        75.0, "Seconds for a handshake, request, reply or idle HTTP/1.1; 0: unlimited.", 0
     )

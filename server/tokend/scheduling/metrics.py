@@ -38,37 +38,39 @@ class Metrics(Collector):
         lane = {"lane": ["short", "long"]}
         work = model | {"direction": ["encode", "decode"]}
 
-        self.requests = _counter("tokend_requests", "Requests that have ended.", call | status)
+        self.requests = _counter("tokend_requests", "Requests ended.", call | status)
         reason = {"reason": ["unknown_method", "protocol", "handshake", "timeout", "capacity"]}
-        self.refusals = _counter("tokend_refusals", "Calls and connections refused unread.", reason)
+        self.refusals = _counter(
+            "tokend_refusals", "Refused unread: " + ", ".join(reason["reason"]) + ".", reason
+        )
         self.latency = _histogram("tokend_request_duration_seconds", "From arrival to reply.", call, _SECONDS)
         self.queue_wait = _histogram(
             "tokend_queue_wait_seconds", "From admission to a batch.", lane, _SECONDS
         )
         self.engine_time = _histogram("tokend_engine_duration_seconds", "Time of a batch.", lane, _SECONDS)
         self.batch_size = _histogram("tokend_batch_size", "Requests in a batch.", lane, _SIZES)
-        self.tokens = _counter("tokend_tokens", "Ids produced or decoded.", work)
+        self.tokens = _counter("tokend_tokens", "Ids, by encode or decode.", work)
         self.prompt_tokens = _histogram(
-            "tokend_prompt_tokens", "Ids of each text or chat, after truncation.", model, _LENGTHS
+            "tokend_prompt_tokens", "Prompt length, after truncation.", model, _LENGTHS
         )
-        self.truncations = _counter("tokend_truncations", "Texts and chats that were truncated.", model)
-        self.text_bytes = _counter("tokend_text_bytes", "UTF-8 bytes encoded or produced.", work)
+        self.truncations = _counter("tokend_truncations", "Prompts truncated.", model)
+        self.text_bytes = _counter("tokend_text_bytes", "UTF-8 encoded, or from unary decodes.", work)
         self.unknown_ids = _counter("tokend_unknown_ids", "Streamed ids outside the vocabulary.", model)
         self.chat_cache = _counter(
             "tokend_chat_cache_bytes",
-            "Chat text looked up in the cache.",
+            "Chat text, by hit or miss.",
             model | {"result": ["hit", "miss"]},
         )
-        self.chat_cache_size = _gauge("tokend_chat_cache_size_bytes", "Size of the history caches.")
+        self.chat_cache_size = _gauge("tokend_chat_cache_size_bytes", "The history caches.")
         self.queued_bytes = _gauge("tokend_queued_bytes", "Work waiting for the engine.", lane)
-        self.inflight_bytes = _gauge("tokend_inflight_bytes", "All that is held for callers.")
+        self.inflight_bytes = _gauge("tokend_inflight_bytes", "Held for callers.")
         self.streams = _gauge("tokend_open_streams", "Open gRPC streams.")
-        self.sequences = _gauge("tokend_open_sequences", "Open sequences of decode streams.")
-        self.saturation = _gauge("tokend_saturation", "The share of the workers' CPU in use, from 0 to 1.")
+        self.sequences = _gauge("tokend_open_sequences", "Open decode sequences.")
+        self.saturation = _gauge("tokend_saturation", "Recent CPU use, 0 to 1. Scale on this.")
         self.restarts = _counter("tokend_worker_restarts", "Workers replaced: dead, frozen or bloated.")
-        self.reloads = _counter("tokend_reloads", "Reloads that have ended.", {"result": ["ok", "failed"]})
+        self.reloads = _counter("tokend_reloads", "Reloads, by ok or failed.", {"result": ["ok", "failed"]})
         self.reload_failed = _gauge("tokend_reload_failed", "1 if the last reload failed: old files serve.")
-        self.lost_log_lines = _counter("tokend_lost_log_lines", "Lines that standard error had no room for.")
+        self.lost_log_lines = _counter("tokend_lost_log_lines", "Dropped: standard error was full.")
 
         self._families = [family for family in vars(self).values() if isinstance(family, Family)]
         for family in self._families:
@@ -91,10 +93,8 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from (family.collect() for family in self._families)
         worker_table = self._worker_table
-        yield GaugeMetricFamily("tokend_workers", "Workers that there should be.", worker_table.workers)
-        yield GaugeMetricFamily(
-            "tokend_live_workers", "Workers that are warm.", len(worker_table.warm_workers())
-        )
+        yield GaugeMetricFamily("tokend_workers", "Workers wanted.", worker_table.workers)
+        yield GaugeMetricFamily("tokend_live_workers", "Workers warm.", len(worker_table.warm_workers()))
         by_worker = CounterMetricFamily("tokend_worker_requests", "Requests by worker.", labels=["worker"])
         for worker in range(worker_table.workers):
             by_worker.add_metric([str(worker)], self.requests.worker_total(worker))
