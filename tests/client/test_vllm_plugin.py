@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+from jinja2.runtime import LoopContext, Namespace, Undefined
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from conformance.plugin import SMALL_BUDGET, overloading
 from tests.serving import Server, wait_until
@@ -12,6 +14,7 @@ from tests.tokenizer_files import edited_copy, model, reference
 from tokend_client.vllm_plugin import offloader as offloader_module
 from tokend_client.vllm_plugin.agreement import Mismatch, compare
 from tokend_client.vllm_plugin.offloader import Offloader
+from tokend_client.vllm_plugin.sandbox import cache_verdicts
 from tokend_client.vllm_plugin.settings import Settings
 
 WHOLE = {"add_special_tokens": True, "truncation": False}
@@ -132,6 +135,22 @@ def test_an_overloaded_server_is_asked_again_at_once(caplog):
         assert offloader.encode(text, WHOLE) == ids_of(text)
         offloader.close()
     assert caplog.text.count("--max-inflight-bytes") == 1
+
+
+def test_the_sandboxs_cached_verdicts_are_its_own():
+    class Cached(ImmutableSandboxedEnvironment):
+        pass
+
+    cache_verdicts(Cached)
+    cached, stock = Cached(), ImmutableSandboxedEnvironment()
+    objects = [{}, {"pop": 1}, [], "", set(), dict, ids_of, (n for n in ()), LoopContext([], Undefined)]
+    objects += [Namespace(), Namespace({"__class__": dict})]
+    names = {name for each in objects for name in dir(type(each))}
+    for each in objects * 2:
+        for name in names:
+            assert cached.is_safe_attribute(each, name, None) == stock.is_safe_attribute(each, name, None)
+    with pytest.raises(SecurityError):
+        cached.from_string("{{ messages.append(1) }}").render(messages=[])
 
 
 def test_settings_come_from_the_environment(tmp_path):

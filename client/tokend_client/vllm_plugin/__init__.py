@@ -2,7 +2,7 @@
 
 renderer.py hooks into vLLM, and is the only module that imports it. offloader.py sends a prompt to tokend or
 leaves it to vLLM, agreement.py says which prompts tokend encodes exactly as vLLM does, and settings.py reads
-the environment.
+the environment. sandbox.py makes chat templates cheaper.
 """
 
 from importlib import import_module

@@ -6,17 +6,21 @@ So templates, length checks, images and detokenization all run vLLM's code.
 import os
 from typing import Any
 
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from vllm.config import ModelConfig  # type: ignore[import-not-found]
 from vllm.renderers import hf  # type: ignore[import-not-found]
 from vllm.tokenizers.registry import get_tokenizer, resolve_tokenizer_args  # type: ignore[import-not-found]
 
 from tokend_client.vllm_plugin.offloader import Offloader
+from tokend_client.vllm_plugin.sandbox import cache_verdicts
 from tokend_client.vllm_plugin.settings import Settings
 
 # What decides a model's architecture, or whether its config is valid.
 _MODEL_FIELDS = ["model", "tokenizer", "revision", "code_revision", "tokenizer_revision", "trust_remote_code"]
 _MODEL_FIELDS += ["hf_token", "hf_config_path", "hf_overrides", "config_format", "model_impl", "runner"]
 _MODEL_FIELDS += ["convert", "dtype", "max_model_len"]
+
+cache_verdicts(ImmutableSandboxedEnvironment)
 
 
 class StockTokenizer:
