@@ -10,6 +10,7 @@ from typing import Any
 
 import tokend
 from conformance.cases import Case, any_chat, any_request, images
+from conformance.cases.known import KNOWN
 
 BUILD = Path(__file__).parent.parent / "build" / "conformance"
 # Harmony's system message has the date.
@@ -38,9 +39,12 @@ class Suite:
     template: Path | None = None
     # Flags that both servers have, by argparse's name. vLLM takes these, and `template`, with no restart.
     shared_flags: Mapping[str, Any] = field(default_factory=dict)
+    # After the generated ones.
+    fixed_cases: Sequence[Case] = ()
 
     def cases(self) -> list[Case]:
-        return [self.make_case(Random(f"{self.name} {index}")) for index in range(self.count)]
+        generated = [self.make_case(Random(f"{self.name} {index}")) for index in range(self.count)]
+        return [*generated, *self.fixed_cases]
 
     def all_tokend_flags(self) -> tuple[str, ...]:
         shared = [
@@ -63,9 +67,9 @@ SUITES = [
     Suite("gemma3vision", "gemma3vision", count=1200),
     _image_suite("gemma3vision", images.GEMMA3),
     Suite("qwen3", "qwen3"),
-    Suite("qwen3vl", "qwen3vl"),
+    Suite("qwen3vl", "qwen3vl", fixed_cases=KNOWN),
     _image_suite("qwen3vl", images.QWEN_VL),
-    Suite("gptoss", "gptoss", count=900, vllm_flags=("--tool-call-parser", "openai")),
+    Suite("gptoss", "gptoss", count=900, vllm_flags=("--tool-call-parser", "openai"), fixed_cases=KNOWN),
     Suite("smollm2", "smollm2", tokend_flags=("--like-transformers",)),
     Suite("mirror", "demo", count=400, template=_TEMPLATES / "mirror.jinja"),
     Suite("mirror_parts", "demo", count=400, template=_TEMPLATES / "mirror_parts.jinja"),

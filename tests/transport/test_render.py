@@ -7,7 +7,7 @@ import pytest
 
 from conformance.suites import SUITES
 from tests.serving import Server, tokend
-from tests.tokenizer_files import edited_copy
+from tests.tokenizer_files import edited_copy, folder
 from tests.transport.http.calling import CHAT, HI, call, error_of, post
 from tokend_client import AsyncClient, FingerprintMismatch, InvalidArgument
 
@@ -141,6 +141,23 @@ def test_truncation_to_the_context_leaves_room_for_one_id(server):
     body = {"model": "careless", "input": "1 2 3 4 5 6 7 8 9"}
     whole = post(server.http, RESPONSES, **body)["token_ids"]
     assert post(server.http, RESPONSES, **body, truncation="auto")["token_ids"] == whole[:1] + whole[-6:]
+
+
+def test_gemma4_gets_parts_in_a_body_but_not_in_encode_chat():
+    messages = [{"role": "system", "content": "Be brief."}, *HI]
+    with Server(folder("gemma4")) as server, server.client() as client:
+        chat = client.encode_chat(messages, return_text=True)
+        ids = post(server.http, CHAT, messages=messages)["token_ids"]
+    assert "Be brief.<turn|>" in chat.text
+    end_of_turn = chat.ids.index(106)
+    assert ids == [*chat.ids[:end_of_turn], 236743, *chat.ids[end_of_turn:]]
+
+
+@pytest.mark.parametrize(
+    ("body", "words"), [({}, "must be given"), ({"prompt": "a", "messages": HI}, "both")]
+)
+def test_tokenize_takes_a_prompt_or_messages(server, body, words):
+    assert words in error_of(call(server.http, "/tokenize", body))["message"]
 
 
 def test_odd_parts(server):

@@ -59,6 +59,13 @@ TEMPLATES = [
     "{% filter upper %}{{ held }}{% endfilter %}{{ dict(a=1) }}{{ dict.fromkeys(['k']) }}{{ [0] * 2 }}",
     "{% for x in [[1, [2]], 3] recursive %}{{ loop(x) if x is iterable else loop.depth }}{% endfor %}",
     "{% for m in messages %}{{ m.thinking }}|{{ m.reasoning_content }}|{{ 'name' in m }}{% endfor %}",
+    "{{ {'b': 1, 'A': 2, 'a': 3, 'B': 0} | dictsort }}{{ {2: 'a', 1: 'b'} | dictsort }}{{ {} | dictsort }}"
+    "{{ {'b': 1, 'C': 0} | dictsort(true) }}{{ {'a': 1, 'b': 0} | dictsort(by='value') }}"
+    "{{ 'ßİ' | upper }}{{ 'ßİ' | lower }}{{ [none] | upper }}{{ absent | lower }}{{ '<' | e | upper }}",
+    "{% for k in ['z', 'keys', 'absent', 0, '__len__'] %}{{ tools[0][k] is defined }}{% endfor %}"
+    "{% macro wrap(a, b=2) %}{{ a }}{{ b }}{{ varargs }}{{ kwargs }}{{ caller() if caller }}{% endmacro %}"
+    "{% for m in messages %}{% set x = 1 %}{{ wrap(x, c=3) }}{{ wrap(1, 2, 3) }}{{ namespace({'a': x}) }}"
+    "{% call wrap(b=x) %}{{ x }}{% endcall %}{% endfor %}",
     "{{ raise_exception('not today') }}",
     "{{ messages.append(1) }}",
     "{{ messages[0].update({}) }}",

@@ -16,6 +16,8 @@ _INLINE_TESTS = {
     "defined": ("(not isinstance(", ", Undefined))"),
     "undefined": ("isinstance(", ", Undefined)"),
 }
+# The method of `str` that does the same, for filters without arguments.
+_INLINE_FILTERS = {"trim": "strip", "upper": "upper", "lower": "lower"}
 
 
 class BoundedCodeGenerator(CodeGenerator):
@@ -74,13 +76,13 @@ class BoundedCodeGenerator(CodeGenerator):
         self.write(after)
 
     def visit_Filter(self, node: nodes.Filter, frame: Frame) -> None:
-        if node.name != "trim" or node.node is None or _has_arguments(node):
+        if node.name not in _INLINE_FILTERS or node.node is None or _has_arguments(node):
             super().visit_Filter(node, frame)
             return
         text = self.temporary_identifier()
-        self.write(f"({text}.strip() if type({text} := ")
+        self.write(f"({text}.{_INLINE_FILTERS[node.name]}() if type({text} := ")
         self.visit(node.node, frame)
-        self.write(f") is str else {self.filters['trim']}({text}))")
+        self.write(f") is str else {self.filters[node.name]}({text}))")
 
     def _write_key_lookup(self, node: nodes.Node, key: str, fallback: str, frame: Frame) -> None:
         owner = self.temporary_identifier()

@@ -17,7 +17,7 @@ _POINTER_BYTES = 8
 class RenderLimits:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._buffered = 0
+        self._buffer_room = max_bytes * _MAX_BUFFERED_PER_OUTPUT
         self._cpu_deadline = time.thread_time() + MAX_CPU_SECONDS
         # Loops watch the wall clock, which is far cheaper to read, and call `check_time` once it passes.
         self.deadline = time.monotonic() + MAX_CPU_SECONDS
@@ -37,8 +37,9 @@ class RenderLimits:
 
     def buffered(self, text: str) -> str:
         """Counts text that a macro or a block holds back from the output."""
-        self._buffered += len(text)
-        self.check_size(self._buffered // _MAX_BUFFERED_PER_OUTPUT)
+        self._buffer_room -= len(text)
+        if self._buffer_room < 0:
+            raise self._over_limit()
         return text
 
     def collect(self, chunks: Iterable[str]) -> bytes:

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateSyntaxError, nodes, pass_eval_context
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
-from jinja2.filters import sync_do_join
+from jinja2.filters import do_dictsort, sync_do_join
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -29,6 +29,8 @@ from tokend.text.chat.jinja.limits import (
 from tokend.text.chat.jinja.loops import NUMBERED_FILTER, LoopRewriter, numbered
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+# A namespace hides its own attributes, the dict of its fields among them.
+_attribute, _FIELDS = object.__getattribute__, "_Namespace__attrs"
 _PLAIN_METHODS: dict[type, frozenset[str]] = {
     dict: frozenset({"get", "items", "keys", "values"}),
     str: frozenset(name for name in dir(str) if not name.startswith(("_", "format"))),
@@ -63,18 +65,14 @@ class _Namespace(Namespace):
     def __setitem__(self, name: str, value: Any) -> None:
         if name.startswith("_"):
             raise SecurityError(f"a namespace cannot hold {name!r}, which starts with an underscore")
-        _check_length(value)
-        _fields(self)[name] = value
+        if type(value) is not bool:
+            _check_length(value)
+        _attribute(self, _FIELDS)[name] = value
 
 
 def _check_length(value: Any) -> None:
     if isinstance(value, (str, list, tuple)):
         check_size(len(value))
-
-
-def _fields(namespace: Namespace) -> dict[str, Any]:
-    fields: dict[str, Any] = object.__getattribute__(namespace, "_Namespace__attrs")
-    return fields
 
 
 def _new_namespace(*args: Any, **kwargs: Any) -> Namespace:
@@ -112,6 +110,12 @@ def _join(context: Any, value: Iterable[Any], d: Any = "", attribute: Any = None
     return sync_do_join(context, items, d, attribute)
 
 
+def _dictsort(value: Any, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
+    if type(value) is dict and not args and not kwargs and set(map(type, value)) <= {str}:
+        return [(key, value[key]) for key in sorted(value, key=str.lower)]
+    return do_dictsort(value, *args, **kwargs)
+
+
 def _bounded(function: Callable[..., Any], growth: Callable[..., int]) -> Callable[..., Any]:
     skipped = 1 if hasattr(function, "jinja_pass_arg") else 0
 
@@ -146,7 +150,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         self.binop_table |= {"*": multiply, "**": power}
         self.filters |= {name: _bounded(self.filters[name], growth) for name, growth in FILTER_GROWTH.items()}
-        self.filters |= {"tojson": _tojson, "join": _join, NUMBERED_FILTER: numbered}
+        self.filters |= {"tojson": _tojson, "join": _join, "dictsort": _dictsort, NUMBERED_FILTER: numbered}
         self.globals.update(raise_exception=_raise_exception, namespace=_new_namespace)
         del self.globals["lipsum"]
 
@@ -157,18 +161,36 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return obj[attribute] if attribute in obj else self.undefined(None, obj, attribute)
         if attribute in _PLAIN_METHODS.get(kind, ()):
             return getattr(obj, attribute)
-        if kind is _Namespace and attribute in (fields := _fields(obj)):
+        if kind is _Namespace and attribute in (fields := _attribute(obj, _FIELDS)):
             return fields[attribute]
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        """Jinja's own raises two exceptions for each key that a dict lacks."""
+        if type(obj) is dict and type(argument) is str and argument not in _DICT_ATTRIBUTES:
+            return obj[argument] if argument in obj else self.undefined(None, obj, argument)
+        return super().getitem(obj, argument)
+
+    def call(
+        self,
+        context: Context,
+        function: Any,
+        /,
+        *args: Any,
+        # Jinja passes these for functions that take the context, and a template can reach none.
+        _loop_vars: Any = None,
+        _block_vars: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        if function is _new_namespace:
+            return function(*args, **kwargs)
         if type(function) is not BuiltinMethodType or type(owner := function.__self__) not in _PLAIN_METHODS:
             # A macro that calls itself could double its argument each time.
-            for argument in (*args, *kwargs.values()):
+            for argument in (*args, *kwargs.values()) if kwargs else args:
                 _check_length(argument)
+            if type(function) is Macro:
+                return function(context.eval_ctx, *args, **kwargs)
             return super().call(context, function, *args, **kwargs)
-        kwargs.pop("_loop_vars", None)
-        kwargs.pop("_block_vars", None)
         if growth := METHOD_GROWTH.get(function.__name__):
             check_size(growth(owner, *args, **kwargs))
         elif function.__name__ == "join" and args:
