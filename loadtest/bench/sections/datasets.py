@@ -26,7 +26,11 @@ def measure(lab: Lab) -> str:
         short, long = (_dataset_rate(lab, judge, size) for size in (256, 4 * KB))
         seconds = _fit_seconds(client, judge, lab.size(4, 1))
     rows = [
-        [state, 1000 * (whole := seconds[state, None]), *(times(seconds[state, s], whole) for s in _SHARES)]
+        [
+            state,
+            1000 * seconds[state, None],
+            *(times(seconds[state, s], seconds[state, None]) for s in _SHARES),
+        ]
         for state in _STATES
     ]
     return f"""

@@ -279,6 +279,20 @@ def test_template_arguments_cannot_take_forever(template, monkeypatch):
         render(template, template_args={"n": 100})
 
 
+@pytest.mark.parametrize("guard", ["{% if not search.found %}", "{% if search.found %}{% else %}"])
+def test_a_scan_ends_once_its_flag_is_set(guard):
+    class Search:
+        reads = 0
+
+        @property
+        def found(self):
+            self.reads += 1
+            return self.reads > 2
+
+    template, search = "{% for i in range(100) %}" + guard + "{{ i }}{% endif %}{% endfor %}", Search()
+    assert (render(template, template_args={"search": search}), search.reads) == ("01", 3)
+
+
 def test_template_arguments_cannot_make_huge_integers():
     with pytest.raises(InvalidInput, match="too large"):
         render("{% set x = 9 ** n %}", template_args={"n": 10**6})

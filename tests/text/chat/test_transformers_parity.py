@@ -66,7 +66,19 @@ TEMPLATES = [
     "{% macro wrap(a, b=2) %}{{ a }}{{ b }}{{ varargs }}{{ kwargs }}{{ caller() if caller }}{% endmacro %}"
     "{% for m in messages %}{% set x = 1 %}{{ wrap(x, c=3) }}{{ wrap(1, 2, 3) }}{{ namespace({'a': x}) }}"
     "{% call wrap(b=x) %}{{ x }}{% endcall %}{% endfor %}",
+    "{% set ns = namespace(found=false) %}{% for i in range(5) %}{% if not ns.found %}{{ i }}"
+    "{% set ns.found = i == 2 %}{% endif %}{% endfor %}"
+    "{% for i in range(3) %}{% if not ns.found %}{{ i }}{% elif i %}x{% endif %}{% endfor %}"
+    "{% for i in range(3) %}{% if not ns.found %}{% else %}{{ i }}{% endif %}{% endfor %}"
+    "{% for i in range(3) %}{% if not ns.found %}{{ i }}{% endif %}{% else %}none{% endfor %}",
+    "{% for i in range(3) %}{% if loop.last %}{{ i }}{% endif %}{% endfor %}"
+    "{% for i in range(3) %}{% if i.real %}{{ i }}{% endif %}{% endfor %}",
+    "{% set roles = messages | map(attribute='role') %}{% set ns = namespace(on=false) %}{% for r in roles %}"
+    "{% if ns.on %}{{ r }}{% endif %}{% endfor %}{{ roles | list }}",
+    "{% set ns = namespace(get=messages[0].get, self=1) %}{{ ns.get('role') }}{{ messages[0].get('absent') }}"
+    "{{ ns.self }}{{ ns['self'] }}{{ ns | attr('self') }}{{ ns.__dict__ }}{{ ns.__class__ }}",
     "{{ raise_exception('not today') }}",
+    "{{ messages.get('role') }}",
     "{{ messages.append(1) }}",
     "{{ messages[0].update({}) }}",
     "{{ messages[0].__class__.__name__ }}",

@@ -66,6 +66,24 @@ class BoundedCodeGenerator(CodeGenerator):
         else:
             self._write_key_lookup(node.node, node.attr, "getattr", frame)
 
+    def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
+        match node:
+            case nodes.Call(
+                node=nodes.Getattr(node=owner, attr="get"),
+                args=[nodes.Const(value=str(key))],
+                kwargs=[],
+                dyn_args=None,
+                dyn_kwargs=None,
+            ) if not forward_caller:
+                name = self.temporary_identifier()
+                self.write(f"({name}.get({key!r}) if type({name} := ")
+                self.visit(owner, frame)
+                self.write(
+                    f") is dict else environment.call(context, environment.getattr({name}, 'get'), {key!r}))"
+                )
+            case _:
+                super().visit_Call(node, frame, forward_caller=forward_caller)
+
     def visit_Test(self, node: nodes.Test, frame: Frame) -> None:
         if node.name not in _INLINE_TESTS or _has_arguments(node):
             super().visit_Test(node, frame)

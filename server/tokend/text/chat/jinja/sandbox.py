@@ -13,7 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.filters import do_dictsort, sync_do_join
 from jinja2.parser import Parser
 from jinja2.runtime import Context, Macro
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
 
 from tokend.text.chat.jinja.codegen import BoundedCodeGenerator
@@ -27,10 +27,9 @@ from tokend.text.chat.jinja.limits import (
     width_of,
 )
 from tokend.text.chat.jinja.loops import NUMBERED_FILTER, LoopRewriter, numbered
+from tokend.text.chat.jinja.scans import break_finished_scans
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-# A namespace hides its own attributes, the dict of its fields among them.
-_attribute, _FIELDS = object.__getattribute__, "_Namespace__attrs"
 _PLAIN_METHODS: dict[type, frozenset[str]] = {
     dict: frozenset({"get", "items", "keys", "values"}),
     str: frozenset(name for name in dir(str) if not name.startswith(("_", "format"))),
@@ -62,24 +61,27 @@ class _Generation(Extension):
 class _Namespace(Namespace):
     """A namespace is how a value outlives one turn of a loop, so here is where it could keep doubling."""
 
+    # Its fields are plain attributes. All its others start with an underscore, so the sandbox hides them.
+    __getattribute__ = object.__getattribute__
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        for name, value in (dict(*args, **kwargs) if args else kwargs).items():
+            self[name] = value
+
     def __setitem__(self, name: str, value: Any) -> None:
-        if name.startswith("_"):
+        if name[:1] == "_":
             raise SecurityError(f"a namespace cannot hold {name!r}, which starts with an underscore")
         if type(value) is not bool:
             _check_length(value)
-        _attribute(self, _FIELDS)[name] = value
+        self.__dict__[name] = value
+
+    def __repr__(self) -> str:
+        return f"<Namespace {self.__dict__!r}>"
 
 
 def _check_length(value: Any) -> None:
     if isinstance(value, (str, list, tuple)):
         check_size(len(value))
-
-
-def _new_namespace(*args: Any, **kwargs: Any) -> Namespace:
-    namespace = _Namespace()
-    for name, value in dict(*args, **kwargs).items():
-        namespace[name] = value
-    return namespace
 
 
 def _raise_exception(message: Any) -> NoReturn:
@@ -151,18 +153,18 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.binop_table |= {"*": multiply, "**": power}
         self.filters |= {name: _bounded(self.filters[name], growth) for name, growth in FILTER_GROWTH.items()}
         self.filters |= {"tojson": _tojson, "join": _join, "dictsort": _dictsort, NUMBERED_FILTER: numbered}
-        self.globals.update(raise_exception=_raise_exception, namespace=_new_namespace)
+        self.globals.update(raise_exception=_raise_exception, namespace=_Namespace)
         del self.globals["lipsum"]
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """The sandbox's answers for the types that templates meet most, without its checks."""
         kind = type(obj)
+        if kind is _Namespace and attribute in obj.__dict__:
+            return obj.__dict__[attribute]
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(None, obj, attribute)
         if attribute in _PLAIN_METHODS.get(kind, ()):
             return getattr(obj, attribute)
-        if kind is _Namespace and attribute in (fields := _attribute(obj, _FIELDS)):
-            return fields[attribute]
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
@@ -182,7 +184,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         _block_vars: Any = None,
         **kwargs: Any,
     ) -> Any:
-        if function is _new_namespace:
+        if function is _Namespace or function is safe_range:
             return function(*args, **kwargs)
         if type(function) is not BuiltinMethodType or type(owner := function.__self__) not in _PLAIN_METHODS:
             # A macro that calls itself could double its argument each time.
@@ -213,6 +215,7 @@ def parse_template(source: str) -> nodes.Template:
 def compile_template(tree: nodes.Template) -> Template:
     """Changes `tree`."""
     try:
+        break_finished_scans(tree)
         return SANDBOX.from_string(LoopRewriter().visit(tree).set_environment(SANDBOX))
     except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
         raise _broken(error) from None
