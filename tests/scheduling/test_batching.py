@@ -100,7 +100,7 @@ def test_a_full_queue_refuses_and_abandoned_requests_are_dropped(slow_server):
     encoded = server.metric("tokend_text_bytes_total", direction="encode")
     with channel(server.address) as connection:
         encode = method(connection, "Encode")
-        running = encode.future(pb.EncodeRequest(text=LONG_TEXT * 3, options={"count_only": True}))
+        running = encode.future(pb.EncodeRequest(text=LONG_TEXT * 6, options={"count_only": True}))
         busy_with(server, running)
         cancelled = encode.future(request)
         wait_until(lambda: server.metric("tokend_queued_bytes"))
@@ -113,7 +113,7 @@ def test_a_full_queue_refuses_and_abandoned_requests_are_dropped(slow_server):
         assert encode.future(request, timeout=0.1).code() == grpc.StatusCode.DEADLINE_EXCEEDED
         running.result()
     wait_until(lambda: not server.metric("tokend_inflight_bytes"))
-    assert server.metric("tokend_text_bytes_total", direction="encode") == encoded + 3 * len(LONG_TEXT)
+    assert server.metric("tokend_text_bytes_total", direction="encode") == encoded + 6 * len(LONG_TEXT)
     assert server.metric("tokend_requests_total", status="RESOURCE_EXHAUSTED") == 1
 
 

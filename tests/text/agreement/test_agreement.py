@@ -41,7 +41,8 @@ REAL = {
 # The patterns of the real files come again, as these vocabularies show what theirs hide.
 ENGINES = REAL | dict.fromkeys(SPLITS, "fastokens")
 # Where docs/configuration.md says that 1.0 differs from 0.23. tokend follows 1.0 there.
-OLD_LIBRARY_DIFFERS = {"DeepSeek V3": UNASSIGNED_KANA} | dict.fromkeys(
+NEW_NUMERALS = [(0x1246F, 0x1246F), (0x12475, 0x1247F), (0x12550, 0x12686)]
+OLD_LIBRARY_DIFFERS = {"DeepSeek V3": UNASSIGNED_KANA, "smollm2": NEW_NUMERALS} | dict.fromkeys(
     ["qwen3", "Qwen 2", "Qwen 3.5"], NEW_IN_NFC
 )
 

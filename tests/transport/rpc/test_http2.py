@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import random
+import socket
 import ssl
 import struct
 import zlib
@@ -12,7 +13,7 @@ import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2
-from hyperframe.frame import Frame, GoAwayFrame, PingFrame
+from hyperframe.frame import Frame, GoAwayFrame, PingFrame, WindowUpdateFrame
 
 from tests.raw_grpc import channel, pb
 from tests.serving import Server, wait_until
@@ -279,6 +280,23 @@ def test_an_old_connection_gets_two_goaways_and_its_calls_finish():
                 body[frame.stream_id] = pb.EncodeResponse.FromString(frame.data[5:]).ids
         assert last_calls == [2**31 - 1, late]
         assert body == dict.fromkeys([first, late], LIBRARY.encode("Hello").ids)
+
+
+def test_the_last_reply_survives_what_its_caller_sends_meanwhile():
+    text = "the river " * 20_000
+    with serving() as server, Peer(server.address) as peer:
+        # Most of the reply then waits in the server's socket, where a reset would destroy it.
+        peer.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        peer.send(stream := peer.open("Encode"), framed(pb.EncodeRequest(text=text)))
+        server.process.terminate()
+        frames, body, goaways = frames_from(peer.socket), b"", 0
+        while goaways < 2:
+            goaways += isinstance(next(frames), GoAwayFrame)
+        peer.send(stream, b"", end=True)
+        for frame in frames:
+            body += frame.data if frame.type == 0 else b""
+            peer.socket.sendall(WindowUpdateFrame(0, 1).serialize())
+        assert pb.EncodeResponse.FromString(body[5:]).ids == LIBRARY.encode(text).ids
 
 
 def test_a_health_watch_sees_the_drain_and_does_not_delay_it():

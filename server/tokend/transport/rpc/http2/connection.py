@@ -42,6 +42,8 @@ _CONNECTION_WINDOW = 1 << 30
 _KEEPALIVE_SECONDS, _KEEPALIVE_TIMEOUT = 30.0, 20.0
 # Calls that a peer began before it saw the first GOAWAY have arrived once it answers this ping, or by then.
 _GOAWAY_PING, _GOAWAY_SECONDS = b"goodbye!", 1.0
+# After the last reply, the socket stays open until its peer closes it, or is silent this long.
+_LINGER_SECONDS = 1.0
 
 
 class Http2Connection(Connection):
@@ -51,7 +53,7 @@ class Http2Connection(Connection):
         self._h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
         self._rpcs: dict[int, Rpc] = {}
         self._blocked: set[int] = set()
-        self._will_flush = self._is_pinged = self._is_greeted = False
+        self._will_flush = self._is_pinged = self._is_greeted = self._is_lingering = False
         self._heard_at = monotonic()
         self._retire_at = self._heard_at + server.connection_age()
         self._goaway_at = math.inf
@@ -74,6 +76,8 @@ class Http2Connection(Connection):
 
     def data_received(self, data: bytes) -> None:
         self._heard_at, self._is_pinged = monotonic(), False
+        if self._is_lingering:
+            return
         try:
             self._h2.receive_data(data)
         except ngh2.NGH2Error:
@@ -132,6 +136,9 @@ class Http2Connection(Connection):
         self._flush_soon()
 
     def check_timeouts(self, now: float) -> None:
+        if self._is_lingering:
+            self.drain(now)
+            return
         overdue, silence = now - self.acceptor.timeout, now - self._heard_at
         is_stalled = (self.is_paused or not self._is_greeted) and self.waiting_since < overdue
         if is_stalled or silence > _KEEPALIVE_SECONDS + _KEEPALIVE_TIMEOUT:
@@ -151,7 +158,11 @@ class Http2Connection(Connection):
         """HTTP/2's graceful shutdown: a warning, a round trip, and then the last call that counts."""
         if self.transport.is_closing():
             return
-        if self._goaway_at == math.inf:
+        if self._is_lingering:
+            now = monotonic()
+            if now > min(self._heard_at + _LINGER_SECONDS, self.waiting_since + self.acceptor.timeout):
+                self.close()
+        elif self._goaway_at == math.inf:
             self._goaway_at = monotonic() + _GOAWAY_SECONDS
             self._h2.send_shutdown_notice()
             self._h2.ping(_GOAWAY_PING)
@@ -206,10 +217,20 @@ class Http2Connection(Connection):
                 self._rpcs[stream_id].on_data(b"", True)
             case ngh2.PingAcknowledged(data) if data == _GOAWAY_PING and self._goaway_at < math.inf:
                 self._send_goaway()
-            case ngh2.ConnectionClosed(code):
-                if code:
-                    self.service.count_refusal("protocol")
+            case ngh2.ConnectionClosed(ErrorCode.NO_ERROR):
+                self._linger()
+            case ngh2.ConnectionClosed():
+                self.service.count_refusal("protocol")
                 self.close()
+
+    def _linger(self) -> None:
+        """A window update that met a closed socket would reset it, and destroy the replies still in it."""
+        self._is_lingering = True
+        self._heard_at = self.waiting_since = monotonic()
+        if not self.transport.is_closing():
+            self.transport.write(self._h2.data_to_send())
+            if self.transport.can_write_eof():
+                self.transport.write_eof()
 
     def _send_framed(self, stream_id: int, data: bytes) -> None:
         prefix = PREFIX.pack(0, len(data))
@@ -234,7 +255,7 @@ class Http2Connection(Connection):
 
     def _flush(self) -> None:
         self._will_flush = False
-        if self.transport.is_closing():
+        if self._is_lingering or self.transport.is_closing():
             return
         self._write()
         self._handle_events()
