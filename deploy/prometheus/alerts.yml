@@ -70,3 +70,10 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Workers of {{ $labels.instance }} keep being replaced. Check its memory limit and its log.
+
+      - alert: TokendReloadFailed
+        expr: tokend_reload_failed > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} could not reload, and serves its old files. The log says why."

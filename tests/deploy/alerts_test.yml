@@ -100,3 +100,14 @@ tests:
       - expr: *firing
         eval_time: 19m
         exp_samples: [{ labels: '{alertname="TokendWorkersRestarting", job="a", instance="1"}', value: 1 }]
+
+  - name: a reload stays failed, and one that was mended does not count
+    interval: 1m
+    input_series:
+      - *alive
+      - { series: 'tokend_reload_failed{job="a", instance="1"}', values: 0x4 1x10 }
+      - { series: 'tokend_reload_failed{job="a", instance="2"}', values: 0x4 1 1 0x8 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 12m
+        exp_samples: [{ labels: '{alertname="TokendReloadFailed", job="a", instance="1"}', value: 1 }]
