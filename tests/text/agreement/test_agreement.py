@@ -42,9 +42,13 @@ REAL = {
 ENGINES = REAL | dict.fromkeys(SPLITS, "fastokens")
 # Where docs/configuration.md says that 1.0 differs from 0.23. tokend follows 1.0 there.
 NEW_NUMERALS = [(0x1246F, 0x1246F), (0x12475, 0x1247F), (0x12550, 0x12686)]
-OLD_LIBRARY_DIFFERS = {"DeepSeek V3": UNASSIGNED_KANA, "smollm2": NEW_NUMERALS} | dict.fromkeys(
-    ["qwen3", "Qwen 2", "Qwen 3.5"], NEW_IN_NFC
-)
+# Unassigned planes. SmolLM2 has no token for their lead bytes, and 0.23 merges what is left otherwise.
+NO_LEAD_BYTE = [(0x40000, 0xBFFFF)]
+OLD_LIBRARY_DIFFERS = {
+    "DeepSeek V3": UNASSIGNED_KANA,
+    "smollm2": NEW_NUMERALS + NO_LEAD_BYTE,
+    **dict.fromkeys(["qwen3", "Qwen 2", "Qwen 3.5"], NEW_IN_NFC),
+}
 
 
 def generated_file(family):
