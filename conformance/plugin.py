@@ -205,7 +205,8 @@ def _check_refusal() -> None:
     config = {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v3"}
     (folder / "config.json").write_text(json.dumps(config))
     variables = {"PYTHONPATH": str(installed_client())}
-    with contextlib.suppress(RuntimeError), engine.running(folder.name, folder, FLAGS, variables):
+    flags = [*FLAGS, "--tool-call-parser", "hermes"]
+    with contextlib.suppress(RuntimeError), engine.running(folder.name, folder, flags, variables):
         pass
     log = (BUILD / f"{folder.name}.log").read_text()
     _require("its own code (the deepseek_v32 mode)" in log, "a model with its own renderer does not start")

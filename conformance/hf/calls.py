@@ -122,6 +122,8 @@ def outcome(tokenizer: Any, call: Call) -> Any:
 
 def _plain(value: Any) -> Any:
     if hasattr(value, "dtype"):
+        if str(value.dtype) == "torch.float32":
+            raise ValueError("ragged rows: if the first is empty, torch drops the rest where it should raise")
         return [str(value.dtype), _plain(value.tolist())]
     if isinstance(value, Mapping):
         return {name: _plain(each) for name, each in value.items()}
