@@ -202,7 +202,7 @@ def _check_model(model: str, count: int, address: str) -> None:
 def _check_refusal() -> None:
     """vLLM has a renderer of its own for this architecture, which the plugin's mode would replace."""
     folder = shutil.copytree(folder_of("demo"), BUILD / "own-renderer", dirs_exist_ok=True)
-    config = {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v3"}
+    config = {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v3", "index_topk": 2048}
     (folder / "config.json").write_text(json.dumps(config))
     variables = {"PYTHONPATH": str(installed_client())}
     flags = [*FLAGS, "--tool-call-parser", "hermes"]
