@@ -60,9 +60,13 @@ def load(name: str, folder: str) -> Library:
     )
 
 
+def _utf8(text: str) -> memoryview:
+    return memoryview(text.encode())
+
+
 def _serve(name: str, folder: str) -> None:
     library = load(name, folder)
-    encode, decode = timed(library.encode, library.ids_of), timed(library.decode, str.encode)
+    encode, decode = timed(library.encode, library.ids_of), timed(library.decode, _utf8)
     for line in sys.stdin:
         direction, texts = json.loads(line)
         if direction == "encode":
