@@ -7,6 +7,8 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
+import msgspec
+
 from loadtest.bench import callers, plots
 from loadtest.bench.contenders import SIDECAR, VLLM
 from loadtest.bench.lab import LIBRARIES, Lab
@@ -48,7 +50,7 @@ def measure(lab: Lab) -> str:
 ## Latency
 
 Milliseconds of a lone call from Python, and tokend's speed as a multiple of `vllm-rs render`'s. Over gRPC
-the result is the ids' buffer; over HTTP, a list. Chats are request bodies, with turns of 2 KB.
+the result is the ids' buffer; over HTTP, a list. Chats are request bodies, written by msgspec, with turns of 2 KB.
 
 {table(["", "", *TITLES.values()], rows)}
 
@@ -64,7 +66,7 @@ def _measure(lab: Lab, model: str) -> dict[str, Medians]:
         # A server for each route, since both get the same texts.
         client = stack.enter_context(stack.enter_context(lab.tokend(model=model)).client())
         prompts = {_GRPC: timed(lambda text: client.encode(text).buffer)}
-        chats = {_GRPC: timed(lambda chat: client.render({"messages": chat}).buffer)}
+        chats = {_GRPC: timed(lambda chat: client.render(msgspec.json.encode({"messages": chat})).buffer)}
         addresses = {
             _HTTP: stack.enter_context(lab.tokend(model=model)).http,
             VLLM: stack.enter_context(lab.vllm_rs(model=model)).address,

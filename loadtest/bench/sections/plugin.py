@@ -89,13 +89,18 @@ def _send(address: str, requests: Sequence[bytes], callers: int) -> list[tuple[f
 
 
 def _in_turns(
-    frontends: Mapping[str, _Frontend], tokend: Server, fresh: Fresh, turns: list[list[int]], callers: int
+    frontends: Mapping[str, _Frontend],
+    tokend: Server,
+    fresh: Fresh,
+    turns: list[list[int]],
+    callers: int,
+    shape: Callable[[str], list[dict[str, str]]] = as_chat,
 ) -> dict[str, _Totals]:
     """`turns` has the size of each chat."""
     totals = {name: _Totals() for name in frontends}
     workers = tokend.worker_pids()
     for sizes in turns:
-        requests = [http_request(CHAT, messages=as_chat(*fresh.take(size, 1))) for size in sizes]
+        requests = [http_request(CHAT, messages=shape(*fresh.take(size, 1))) for size in sizes]
         digests = {}
         for name, frontend in frontends.items():
             total = totals[name]
@@ -116,18 +121,22 @@ def _markdown(lab: Lab, frontends: Mapping[str, _Frontend], tokend: Server) -> s
     fresh, random = Fresh(), Random(0)
     _in_turns(frontends, tokend, fresh, [[_LONG] * 2 + [_SHORT] * 30], 1)
     before = tokend.metric("tokend_requests_total", method="Encode", status="OK")
-    long_turns, mixed_turns = [[_LONG] * 4] * lab.size(8, 2), []
+    long_turns, mixed_turns = [[_LONG] * 4] * lab.size(5, 2), []
     long = _in_turns(frontends, tokend, fresh, long_turns, 1)
+    single = _in_turns(
+        frontends, tokend, fresh, long_turns[:3], 1, lambda text: [{"role": "user", "content": text}]
+    )
     short = _in_turns(frontends, tokend, fresh, [[_SHORT] * 25] * lab.size(40, 2), 1)
     for _ in range(lab.size(4, 1)):
         sizes = ([_LONG] + [_SHORT] * _SHORT_PER_LONG) * lab.size(11, 3)
         mixed_turns.append(random.sample(sizes, len(sizes)))
     mixed = _in_turns(frontends, tokend, fresh, mixed_turns, _CALLERS)
-    counts = [len(totals[_STOCK].latencies[_LONG]) for totals in (long, mixed)]
+    counts = [len(totals[_STOCK].latencies[_LONG]) for totals in (long, mixed, single)]
     if tokend.metric("tokend_requests_total", method="Encode", status="OK") - before != sum(counts):
         raise SystemExit("the plugin did not send tokend each long chat once; see vLLM's log")
 
     figures: dict[str, Callable[[str], float]] = {
+        "Alone: 128 KB in one message, p50 ms": lambda name: single[name].ms(_LONG, 0.5),
         "Alone: 128 KB, p50 ms": lambda name: long[name].ms(_LONG, 0.5),
         "Alone: 128 KB, frontend CPU ms": lambda name: long[name].per_chat(long[name].frontend_cpu),
         "Alone: 256 B, p50 ms": lambda name: short[name].ms(_SHORT, 0.5),
@@ -150,7 +159,7 @@ def _markdown(lab: Lab, frontends: Mapping[str, _Frontend], tokend: Server) -> s
     return f"""## vLLM with the plugin
 
 Time to ids through `vllm launch render`. tokend shares vLLM's core, and took {tokend_ms} ms a long chat.
-Alone is one caller ({counts[0]} long chats, in turns of 2 KB). Mixed is {_CALLERS} callers, and
+Long chats have turns of 2 KB. Alone is one caller. Mixed is {_CALLERS} callers, and
 {_SHORT_PER_LONG} short chats to each of {counts[1]} long ones. Part of the gain is the plugin's cache of
 Jinja's sandbox checks.{absent}
 

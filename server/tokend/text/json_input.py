@@ -16,7 +16,7 @@ _decode = msgspec.json.Decoder().decode
 # Consumes every other escape too, so that the "u" after an escaped backslash starts nothing.
 _ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a-f][0-9a-f]{2})|\\.", re.IGNORECASE)
 _ESCAPES_INSPECTED = 100_000
-_SLICE_BYTES = 128 << 10
+_SLICE_BYTES = 16 << 10
 
 
 def parse_json(data: bytes | msgspec.Raw, what: str, max_depth: int) -> Any:
@@ -66,11 +66,14 @@ class ArgumentsParser:
         return value
 
 
-def count_values(data: bytes) -> Iterator[int]:
+def count_values(data: bytes | memoryview) -> Iterator[int]:
     """About how many values each slice of `data` has: its commas and opening brackets outside strings."""
     in_string, pending = 0, b""
     for start in range(0, len(data), _SLICE_BYTES):
-        text = (pending + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
+        text = pending + data[start : start + _SLICE_BYTES]
+        if in_string and b'"' not in text and b"\\" not in text:  # Such as base64, which memchr skips.
+            continue
+        text = text.replace(b"\\\\", b"")
         pending = b"\\" if text.endswith(b"\\") else b""
         parts = text.replace(b'\\"', b"").split(b'"')
         yield sum(map(b"".join(parts[in_string::2]).count, b",[{"))

@@ -152,7 +152,7 @@ class ChatEncoder:
         family, limit = self._model.image_family, self._image_limits.tokens
         if isinstance(family, str):
             return NO_IMAGES
-        inline_bytes, parts = scan(bytes(json))
+        inline_bytes, parts = scan(json)
         return Estimate(inline_bytes, min(limit, parts * (limit if has_kwargs else family.highest_count)))
 
     def template(self, has_tools: bool) -> ChatTemplate:

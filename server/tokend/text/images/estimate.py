@@ -3,8 +3,12 @@
 import re
 from typing import NamedTuple
 
+from msgspec import Raw
+
 from tokend.errors import InvalidInput
 
+# A regex finds it in half the time that `in` takes, and needs no copy.
+_ANY_IMAGE = re.compile(b'"image')
 # A data URL, or the `data` of Anthropic's source with a format's signature. In a text, a quote is escaped.
 _INLINE = re.compile(rb'(?<!\\)"data(?::image|"\s{0,9}:\s{0,9}"(?:\\?/9j|iVBOR|UklGR|R0lGO))')
 _MOST_STRINGS = 4096
@@ -24,10 +28,11 @@ class Estimate(NamedTuple):
 NO_IMAGES = Estimate()
 
 
-def scan(json: bytes) -> tuple[int, int]:
+def scan(buffer: bytes | Raw) -> tuple[int, int]:
     """The bytes of base64, and at least the number of images. It skips the base64 with memchr."""
-    if b'"image' not in json:
+    if not _ANY_IMAGE.search(buffer):
         return 0, 0
+    json = bytes(buffer)
     inline = parts = position = 0
     for _ in range(_MOST_STRINGS):
         if (start := json.find(b'"data', position)) < 0:

@@ -36,7 +36,7 @@ def is_set(field: Raw) -> bool:
 def parse_field(field: Raw, name: str, kind: Any, limits: Limits) -> Any:
     """The value as `kind`, a type that msgspec knows. An absent field counts as null."""
     if len(field) > limits.max_json_values and memoryview(field)[0] != ord('"'):
-        for values in accumulate(count_values(bytes(field))):
+        for values in accumulate(count_values(memoryview(field))):
             limits.check("max_json_values", values, f"{name}, with {{}} JSON values or more,")
     return convert(parse_json(field, name, limits.max_json_depth) if field else None, name, kind)
 
