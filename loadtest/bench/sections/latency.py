@@ -50,7 +50,8 @@ def measure(lab: Lab) -> str:
 ## Latency
 
 Milliseconds of a lone call from Python, and tokend's speed as a multiple of `vllm-rs render`'s. Over gRPC
-the result is the ids' buffer; over HTTP, a list. Chats are request bodies, written by msgspec, with turns of 2 KB.
+the result is the ids' buffer; over HTTP, a list. Chats are request bodies, written by msgspec, with turns
+of 2 KB.
 
 {table(["", "", *TITLES.values()], rows)}
 
