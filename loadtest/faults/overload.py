@@ -18,7 +18,7 @@ _OVERLOAD = 3
 # The generator's own bound. An arrival beyond it counts as a failure, as the wait has then run away.
 _MAX_WAITING = 50_000
 _FLOOD_CPU_SHARE = 0.1
-# Twice the default of --max-queue-ms, since the throttle slows the refusing too.
+# Twice the default of --max-queue-ms, since the throttle slows the reading too.
 _FLOOD_WAIT_MS = 4000
 
 
@@ -122,17 +122,30 @@ def overload(trial: Trial) -> None:
 def flood(trial: Trial) -> None:
     """Unary calls of 16 tokens arrive at three times the capacity of a worker held to a tenth of a core."""
     cases = trial.cases(trial.source).texts(256, 16)
+    seconds = trial.amount(1, 5)
+
+    async def offer(server: Server) -> tuple[_Outcomes, _Outcomes]:
+        async with AsyncClient(server.address) as client:
+            flooding = asyncio.create_task(
+                _exceed_capacity(trial, server, cases, 64, seconds, _FLOOD_CPU_SHARE)
+            )
+            other = _Outcomes(client)
+            while not flooding.done():
+                await other.call(cases[0], time.monotonic())
+                await asyncio.sleep(0.1)
+            return flooding.result()[1], other
+
     with probes.server_on_one_core(trial.source) as server:
         memory = probes.PeakMemory(server.worker_pids()[0])
-        phases = asyncio.run(
-            _exceed_capacity(trial, server, cases, 64, trial.amount(1, 10), _FLOOD_CPU_SHARE)
-        )
-        over = phases[1]
+        over, other = asyncio.run(offer(server))
         trial.count("Accepted calls", len(over.accepted), least=1)
         trial.note("Refusals", len(over.refused))
-        either = percentile(over.accepted + over.refused, 0.99)
-        trial.measure("Answers and refusals, p99", either * 1000, "ms", most=_FLOOD_WAIT_MS)
-        trial.count("Other failures", over.failed.total(), most=0)
+        # Refusing so small a call costs as much as answering it, so the backlog waits in its caller.
+        trial.note("The flood's own p99", percentile(over.accepted + over.refused, 0.99) * 1000, "ms")
+        longest = percentile(other.accepted, 1) * 1000
+        trial.measure("Another caller: longest wait", longest, "ms", most=_FLOOD_WAIT_MS)
+        failures = over.failed.total() + other.failed.total() + len(other.refused) + other.wrong
+        trial.count("Other failures", failures, most=0)
         trial.measure("Rise in memory", memory.rise() / MIB, "MiB", most=256)
         probes.require_nothing_held(trial, server)
         probes.require_unharmed(trial, server)

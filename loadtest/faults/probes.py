@@ -3,9 +3,8 @@
 import contextlib
 import os
 import re
-import signal
-import threading
-import time
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,7 +19,15 @@ _HELD_GAUGES = (
     "tokend_open_streams",
     "tokend_open_sequences",
 )
-_THROTTLE_PERIOD = 0.05
+# It ends, with its target running, when its input closes.
+_THROTTLE = """
+import os, select, signal, sys, time
+pid, share, period = int(sys.argv[1]), float(sys.argv[2]), 0.05
+while not select.select([0], [], [], period * share)[0]:
+    os.kill(pid, signal.SIGSTOP)
+    time.sleep(period * (1 - share))
+    os.kill(pid, signal.SIGCONT)
+"""
 
 
 def still_held(server: Server) -> dict[str, float]:
@@ -92,21 +99,13 @@ def server_on_one_core(*arguments: object) -> Server:
 @contextlib.contextmanager
 def throttled(pid: int, share: float) -> Iterator[None]:
     """Lets a process run for only a share of the time, as a container's CPU limit does."""
-    done = threading.Event()
-
-    def throttle() -> None:
-        while share < 1 and not done.wait(_THROTTLE_PERIOD * share):
-            os.kill(pid, signal.SIGSTOP)
-            time.sleep(_THROTTLE_PERIOD * (1 - share))
-            os.kill(pid, signal.SIGCONT)
-
-    thread = threading.Thread(target=throttle, daemon=True)
-    thread.start()
-    try:
+    if share == 1:
         yield
-    finally:
-        done.set()
-        thread.join()
+        return
+    # A process, since a thread would wait for a busy generator's GIL, and the share would drift.
+    command = [sys.executable, "-c", _THROTTLE, str(pid), str(share)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE):
+        yield
 
 
 def _status(pid: int, field: str, file: str = "status") -> int:

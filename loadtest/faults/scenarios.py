@@ -36,7 +36,7 @@ SCENARIOS = {
         (reloads.reload, "as ok|Failed|Slowest call|Growth in memory"),
         (reloads.reload_unix, "Failed|Slowest call"),
         (overload.overload, "Goodput|(Accepted calls|Refusals), p99"),
-        (overload.flood, "Goodput|Answers"),
+        (overload.flood, "Goodput|own p99|longest"),
         (overload.short_beside_long, "Short requests, p99"),
         (fairness.fair_share, "polite caller: (p99|none)"),
         (fairness.stop_strings, "Rise|longest"),

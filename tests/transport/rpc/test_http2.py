@@ -310,6 +310,22 @@ def test_a_health_watch_sees_the_drain_and_does_not_delay_it():
         assert server.process.wait(30) == 0
 
 
+def check_burst(peer):
+    """More calls in one write than the server parses in a turn of its loop, or reads at once."""
+    peer.flush = lambda: None
+    texts = {peer.open("Encode"): f"the river {number} " * 12 for number in range(2000)}
+    for number, text in texts.items():
+        peer.send(number, framed(pb.EncodeRequest(text=text)), end=True)
+    del peer.flush
+    for number, text in texts.items():
+        assert ids_in(peer.result(number)) == LIBRARY.encode(text).ids
+    assert ids_in(peer.call("Encode", framed(HELLO))) == LIBRARY.encode("Hello").ids
+
+
+def test_a_burst_of_calls_is_answered_whole(peer):
+    check_burst(peer)
+
+
 def test_tls_offers_h2(tmp_path):
     authority, tls = trustme.CA(), ssl.create_default_context()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "pem")
@@ -319,5 +335,6 @@ def test_tls_offers_h2(tmp_path):
         assert peer.socket.selected_alpn_protocol() == "h2"
         text = "the river " * 200_000
         assert ids_in(peer.call("Encode", framed(pb.EncodeRequest(text=text)))) == LIBRARY.encode(text).ids
+        check_burst(peer)
         with connect(server.http, tls) as plain:
             assert plain.selected_alpn_protocol() == "http/1.1"

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Calls that are open at once, on one connection and on all of a worker's together.
 MAX_CALLS = 16384
+_CALLS_PER_TURN, _PARSE_BYTES = 128, 32 * KIB
 # What a call may send before any of it is admitted. Most prompts then need no round trip.
 _STREAM_WINDOW = 256 * KIB
 _CONFIGURATION = ngh2.Configuration(
@@ -53,6 +54,7 @@ class Http2Connection(Connection):
         self._h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
         self._rpcs: dict[int, Rpc] = {}
         self._blocked: set[int] = set()
+        self._unparsed = b""
         self._will_flush = self._is_pinged = self._is_greeted = self._is_lingering = False
         self._heard_at = monotonic()
         self._retire_at = self._heard_at + server.connection_age()
@@ -76,17 +78,10 @@ class Http2Connection(Connection):
 
     def data_received(self, data: bytes) -> None:
         self._heard_at, self._is_pinged = monotonic(), False
-        if self._is_lingering:
-            return
-        try:
-            self._h2.receive_data(data)
-        except ngh2.NGH2Error:
-            self._abort("protocol")
-            return
-        self._will_flush = True
-        self._handle_events()
-        # After the batch that these events have scheduled, so that one write carries all its replies.
-        self.service.door.loop.call_soon(self._flush)
+        if self._unparsed:  # TLS can deliver more after a pause.
+            self._unparsed += data
+        else:
+            self._parse(data)
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -169,6 +164,34 @@ class Http2Connection(Connection):
             self._flush_soon()
         elif monotonic() >= self._goaway_at:
             self._send_goaway()
+
+    def _parse(self, data: bytes) -> None:
+        """A read can hold thousands of calls. A turn of the loop takes a few, so others get theirs."""
+        loop, most = self.service.door.loop, len(self._rpcs) + _CALLS_PER_TURN
+        self._will_flush = True
+        for start in range(0, len(data), _PARSE_BYTES):
+            if self._is_lingering or self.transport.is_closing():
+                return
+            if len(self._rpcs) > most:
+                self._unparsed = data[start:]
+                self.transport.pause_reading()
+                break
+            try:
+                self._h2.receive_data(data[start : start + _PARSE_BYTES])
+            except ngh2.NGH2Error:
+                self._abort("protocol")
+                return
+            self._handle_events()
+        # After the batch that these events have scheduled, so that one write carries all its replies.
+        loop.call_soon(self._flush)
+        if self._unparsed:
+            loop.call_soon(self._parse_rest)
+
+    def _parse_rest(self) -> None:
+        data, self._unparsed = self._unparsed, b""
+        self._parse(data)
+        if not self._unparsed and not self.transport.is_closing():
+            self.transport.resume_reading()
 
     def _send_goaway(self) -> None:
         if not self.has_sent_goaway:
