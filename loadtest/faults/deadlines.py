@@ -25,6 +25,7 @@ _WORKERS = 2
 def step_deadlines(trial: Trial) -> None:
     """50 callers stream on each client. Two step with deadlines of 0.5-20 ms, and ten leave early."""
     cases, streams = trial.cases(trial.source), trial.amount(100, 3000)
+    total: Counter[str] = Counter()
     with Server(trial.source, "--max-restart-delay", 0, workers=_WORKERS) as server:
         for name, kind in (("asyncio", AsyncClient), ("blocking", Client)):
             # With no retries, a deadline that disturbed another caller would fail it.
@@ -34,7 +35,7 @@ def step_deadlines(trial: Trial) -> None:
                 first, second = server.worker_pids()
                 with throttled(first, 0.5), throttled(second, 0.5):
                     callers.advance(5, "timeouts")
-            callers.report(trial, name)
+            total += callers.report(trial, name)
             with _Callers(kind(server.address), cases) as callers:
                 for _ in range(kills := trial.amount(2, 10)):
                     callers.advance(streams // kills)
@@ -42,8 +43,10 @@ def step_deadlines(trial: Trial) -> None:
                         os.kill(pid, signal.SIGKILL)
                     wait_for_replacement(server, victims, _WORKERS)
                 callers.advance(len(_ROLES))
-            callers.report(trial, f"{name}, both workers killed {kills} times")
+            total += callers.report(trial, f"{name}, both workers killed {kills} times")
         require_nothing_held(trial, server)
+    trial.note("Streams in all, half of them amid kills", total["ended"])
+    trial.note("Wrong texts in all", total["wrong"])
 
 
 class _Callers:
@@ -79,11 +82,12 @@ class _Callers:
         target = self._tally[event] + count
         wait_until(lambda: self._tally[event] >= target, 120)
 
-    def report(self, trial: Trial, name: str) -> None:
+    def report(self, trial: Trial, name: str) -> Counter[str]:
         trial.count(f"Streams checked ({name})", self._tally["ended"], least=1)
         trial.note(f"Steps that timed out ({name})", self._tally["timeouts"])
         trial.count(f"Wrong texts ({name})", self._tally["wrong"], most=0)
         trial.count(f"Failed streams ({name})", self._tally["failed"], most=0)
+        return self._tally
 
     async def _repeat(self, role: str, rng: random.Random) -> None:
         while not self._stopping.is_set():
