@@ -1,4 +1,4 @@
-"""Load tests for a running tokend: `locust -f loadtest/locustfile.py --help`, from the repository's root."""
+"""Load tests for a running tokend. `python -m loadtest.run --help` lists the flags."""
 
 import locust  # noqa: F401  First, since it patches the standard library for gevent.
 from grpc.experimental import gevent as grpc_gevent

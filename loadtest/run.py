@@ -14,6 +14,7 @@ from pathlib import Path
 import trustme
 
 from harness.server import Server
+from loadtest.swarm.flags import add_flags
 
 _ROOT = Path(__file__).parent.parent
 _LOCUST = [sys.executable, "-m", "locust", "--locustfile", str(_ROOT / "loadtest" / "locustfile.py")]
@@ -26,11 +27,14 @@ _SERVER_NAME = "localhost"
 
 
 def _parser() -> argparse.ArgumentParser:
+    scenario = argparse.ArgumentParser(usage=argparse.SUPPRESS, add_help=False)
+    add_flags(scenario.add_argument_group("other flags go to locust, which has its own --help and these"))
     parser = argparse.ArgumentParser(
         prog="python -m loadtest.run",
         usage="%(prog)s [SOURCE...] [flags]",
         description="Serves the sources, and runs locust against the first (by default the demo tokenizer).",
-        epilog="Other flags go to locust; list them with: locust -f loadtest/locustfile.py --help",
+        epilog=scenario.format_help(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--server-workers", type=int, default=1, metavar="N", help="Default: 1.")

@@ -1,4 +1,5 @@
-"""The parts of locustfile.py. Importing locust patches the standard library, so nothing else imports these.
+"""The parts of locustfile.py.
 
-`workload` prepares requests and their answers, `user` sends them, and `hooks` has the flags and the verdict.
+`flags` has its options, `workload` prepares requests and their answers, `user` sends them, and `hooks` gives
+the verdict. The last two import locust, which patches the standard library, so nothing else imports them.
 """

@@ -135,3 +135,8 @@ def test_the_web_ui_starts_a_test_with_its_own_settings(server):
         finally:
             locust.terminate()
     assert locust.returncode == 0
+
+
+def test_help_lists_the_scenarios_flags():
+    done = run([sys.executable, "-m", "loadtest.run", "--help"])
+    assert all(flag in done.stdout for flag in ("--secure", "--agent-turns", "--server-pid"))
