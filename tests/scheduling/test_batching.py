@@ -23,14 +23,12 @@ def slow_server():
         yield server
 
 
-def busy_with(server, future):
-    """Waits until the request has left the queue for the engine."""
-    wait_until(
-        lambda: (
-            future.done()
-            or (server.metric("tokend_inflight_bytes") > 1e6 and not server.metric("tokend_queued_bytes"))
-        )
-    )
+def start_running(server, encode, request):
+    """Gives the call's future, once the request has left the queue for the engine."""
+    before = server.metric("tokend_queue_wait_seconds_count", lane="long")
+    future = encode.future(request)
+    wait_until(lambda: server.metric("tokend_queue_wait_seconds_count", lane="long") > before)
+    return future
 
 
 def test_separate_clients_share_a_batch():
@@ -79,8 +77,7 @@ def test_the_loop_runs_while_the_engine_does(engine_server, direction):
 
 def test_short_requests_and_health_pass_a_long_prompt(slow_server):
     with channel(slow_server.address) as connection, slow_server.client() as client:
-        long_call = method(connection, "Encode").future(pb.EncodeRequest(text=LONG_TEXT))
-        busy_with(slow_server, long_call)
+        long_call = start_running(slow_server, method(connection, "Encode"), pb.EncodeRequest(text=LONG_TEXT))
         assert client.encode("Hello").ids == LIBRARY.encode("Hello").ids
         assert health_pb2_grpc.HealthStub(connection).Check(health_pb2.HealthCheckRequest()).status == 1
         assert not long_call.done()
@@ -100,8 +97,9 @@ def test_a_full_queue_refuses_and_abandoned_requests_are_dropped(slow_server):
     encoded = server.metric("tokend_text_bytes_total", direction="encode")
     with channel(server.address) as connection:
         encode = method(connection, "Encode")
-        running = encode.future(pb.EncodeRequest(text=LONG_TEXT * 6, options={"count_only": True}))
-        busy_with(server, running)
+        running = start_running(
+            server, encode, pb.EncodeRequest(text=LONG_TEXT * 6, options={"count_only": True})
+        )
         cancelled = encode.future(request)
         wait_until(lambda: server.metric("tokend_queued_bytes"))
         refused = encode.future(request).exception()
