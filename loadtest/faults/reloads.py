@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import tempfile
 import threading
 import time
@@ -92,7 +93,13 @@ def _plain_callers(trial: Trial, server: Server, cases: Cases) -> Iterator[None]
     failures: list[str] = []
 
     def over_grpc() -> list[int]:
-        return list(encode(pb.EncodeRequest(text=case.text), timeout=30).ids)
+        try:
+            return list(encode(pb.EncodeRequest(text=case.text), timeout=30).ids)
+        except grpc.RpcError as error:
+            # The fallback's documented limit: as it stops, it cancels calls that are still on their way.
+            if error.code() == grpc.StatusCode.CANCELLED and os.getenv("TOKEND_GRPC_SERVER") == "grpcio":
+                return over_grpc()
+            raise
 
     def over_http() -> list[int]:
         body = json.dumps({"prompt": case.text})

@@ -54,11 +54,11 @@ def engine_server(request):
 @pytest.mark.parametrize("direction", ["encode", "decode"])
 def test_the_loop_runs_while_the_engine_does(engine_server, direction):
     """The loop serves scrapes, so one that sees the batch taken but unfinished ran beside the engine."""
-    # The library holds the GIL to read ids, so decode gets few ids of long tokens.
-    longest = max(LIBRARY.get_vocab().items(), key=lambda item: (len(item[0]), item[1]))[1]
+    # The library holds the GIL to read ids, so it gets long tokens. The kernel is slowest on broken UTF-8.
+    token = "<start_of_turn>" if engine_server.metric("tokend_model_info", engine="library") else "<0xE2>"
     name, request = {
         "encode": ("Encode", pb.EncodeRequest(text=LONG_TEXT * 2, options={"count_only": True})),
-        "decode": ("Decode", pb.DecodeRequest(ids=[longest] * 4_000_000)),
+        "decode": ("Decode", pb.DecodeRequest(ids=[LIBRARY.token_to_id(token)] * 4_000_000)),
     }[direction]
 
     def scrapes_beside_the_engine():
