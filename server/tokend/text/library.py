@@ -92,12 +92,13 @@ class LibraryEngine:
         return specials, ()
 
     def _decode_one(self, packed: bytes, skip_special_tokens: bool) -> bytes | InvalidInput:
-        ids: Any = np.frombuffer(packed, "<u4")
+        # Not an array, whose items the library takes far longer to read.
+        ids: Any = view_ids(packed)
         # The library would drop unknown ids without a word.
-        known = self._known.take(ids, mode="clip")
+        known = self._known.take(np.frombuffer(packed, "<u4"), mode="clip")
         if not known.all():
             position = int(known.argmin())
-            return unknown_id(int(ids[position]), position, self.vocab_size)
+            return unknown_id(ids[position], position, self.vocab_size)
         try:
             return self._compiled.decode(ids, skip_special_tokens).encode()
         except BaseException as error:  # A trailing Strip panics on a text that is too short for it.
