@@ -63,6 +63,15 @@ def test_tokend_agrees_with_its_own_http_routes(run, demo_server, route):
     assert (done.exit_code, done.output) == (0, "18 same, 0 different, 0 skipped\n")
 
 
+def test_the_probes_and_a_warning_show_that_transformers_would_differ():
+    with Server(folder("smollm2")) as plain, Server(folder("smollm2"), "--like-transformers") as engine:
+        against_engine, against_itself = (
+            CliRunner().invoke(verify, [other.http, "-a", plain.address]) for other in (engine, plain)
+        )
+    assert against_engine.exit_code == 1 and "numbers: first difference" in against_engine.output
+    assert against_itself.exit_code == 0 and "--like-transformers" in against_itself.output
+
+
 def test_what_synth_writes_is_read(run, demo_server, tmp_path):
     lines = tokend("synth", "demo", "--count", 2, "--tokens", 60, "--turns", 2).stdout
     (tmp_path / "chats").write_text(lines)

@@ -33,8 +33,8 @@ def measure(lab: Lab) -> str:
     return f"""
 ## Sizing
 
-{CALLERS} asyncio callers in one process, which tokend's client coalesces onto a stream. Cores needed are the
-rate times the CPU a request, plus headroom. The plain sidecar is grpc.aio, a thread pool and
+{CALLERS} asyncio callers in one process, which tokend's client coalesces onto a stream.
+The plain sidecar is grpc.aio, a thread pool and
 `tokenizers` 0.23.
 
 {table(["", "Prompt", "Requests a second", "Server CPU a request, µs"], rows)}

@@ -1,6 +1,7 @@
 """The `tokend` command."""
 
 import importlib
+import logging
 import os
 import sys
 
@@ -58,4 +59,5 @@ def main() -> None:
     # Before anything is imported. NumPy's BLAS would start threads in a process that has yet to fork.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    logging.basicConfig(format="warning: %(message)s")  # `serve` replaces it.
     tokend(prog_name="tokend")

@@ -85,9 +85,8 @@ def _run(url: str, flags: dict[str, Any]) -> Counter[str]:
                 click.echo(json.dumps(finding))
             elif result != "same" and results[result] <= flags["show"]:
                 click.echo(_describe(finding))
-    if causes:
-        for warning in vocabulary.warnings:
-            click.echo(f"warning: {warning}", err=flags["as_json"])
+    for warning in vocabulary.warnings:
+        click.echo(f"warning: {warning}", err=flags["as_json"])
     tally = f" ({', '.join(f'{cause}: {count}' for cause, count in causes.most_common())})" if causes else ""
     summary = f"{results['same']} same, {results['different']} different{tally}, {results['skipped']} skipped"
     click.echo(summary, err=flags["as_json"])

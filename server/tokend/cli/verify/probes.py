@@ -24,7 +24,7 @@ _TEXTS = {
     "leading newline": "\nhello",
     "trailing space": "hello ",
     "white space": "a  b   c\td\n\n\ne\r\nf",
-    "numbers": "In 2024, 1234567 items cost $3.14 (-0.5%).",
+    "numbers": "In 2024, 1234567 items cost $3.14 (-0.5%). Steps:\n\n1. Go",
     "contractions": "I'm sure they'LL say it isn't x != y .",
     "code": 'def f(x):\n    if x > 0:\n        return {"k": [x]}  # <b> </b>\n',
     "accents": "café cafe\u0301 Ångström ﬁn ＡＢＣ",
