@@ -80,6 +80,16 @@ async def test_a_full_lane_refuses_at_once_and_recovers(limits, flag):
     assert await rig.release(held, rig.submit("next", LONG)) == [["HOLD"], ["NEXT"]]
 
 
+async def test_a_full_lane_refuses_its_heaviest_caller_before_the_upload():
+    rig = Rig(Limits(max_queue_bytes=3 * LONG))
+    held, queued = await rig.hold(LONG), rig.submit("queued", 5 * LONG // 2)
+    with pytest.raises(Overloaded, match="--max-queue-bytes"), rig.caller.open("Upper", {}) as call:
+        call.receive(LONG)
+    with Caller(rig.door).open("Upper", {}) as call:
+        call.receive(LONG)
+    assert await rig.release(held, queued) == [["HOLD"], ["QUEUED"]] and rig.budget.held == 0
+
+
 async def test_the_optional_wait_ends_when_the_batch_is_full():
     rig = Rig(batch_wait_ms=3_600_000, batch_bytes=2 * (10 + ITEM_BYTES))
     first = rig.submit("a")

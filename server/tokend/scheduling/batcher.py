@@ -42,7 +42,7 @@ class Batcher:
         self._short_bytes = tuning.short_bytes + ITEM_BYTES
         self._short = Lane(door, tuning, metrics, worker_table, worker)
         self._long = LongLane(door, tuning, memory, metrics, worker_table, worker)
-        door.budget.shed = self._long.shed
+        door.budget.shed, door.check_queue = self._long.shed, self._check_queue
 
     def submit(
         self,
@@ -65,6 +65,10 @@ class Batcher:
             call.make_room(size)
             self._long.admit(job)
         return job
+
+    def _check_queue(self, caller: Hashable, size: int) -> None:
+        if size > self._short_bytes:
+            self._long.check_bytes(caller, size)
 
     async def run_on_every_thread(self, work: Callable[[], None]) -> None:
         work()

@@ -83,6 +83,8 @@ class Call:
         self.size = size
         if is_whole and size <= SMALL_BYTES and self.caller.unsent < _UNREAD_BYTES:
             return  # It goes straight to a queue, which bounds it.
+        if size > SMALL_BYTES and not is_whole:  # Reading it only to refuse it would slow the accepted ones.
+            self._door.check_queue(self.caller.key, size)
         budget = self._door.budget
         self.make_room(size - self._held, budget.limit // 4 if size <= SMALL_BYTES else 0)
         budget.add(size - self._held)

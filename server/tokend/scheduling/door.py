@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from time import monotonic
 
 from tokend.errors import Unauthenticated
@@ -35,6 +35,8 @@ class Door:
         self.callers: set[Caller] = set()
         # Replies that their callers have yet to read.
         self.unsent = 0
+        # Raises if a caller's request of this size would find its queue full.
+        self.check_queue: Callable[[Hashable, int], None] = lambda caller, size: None
         self.next_deadline = math.inf
         self._timer: asyncio.TimerHandle | None = None
 

@@ -71,6 +71,14 @@ class Lane:
             self._fail(job, self._full(state, "--max-queue-bytes and --max-inflight-bytes"))
         return flow is not None
 
+    def check_bytes(self, caller: Hashable, size: int) -> bool:
+        """Whether another caller must give way first. Raises if the queue is full and none has to."""
+        queue, limit = self._queue, self._limits.max_queue_bytes
+        is_full = bool(queue.size) and queue.size + size > limit
+        if is_full and not queue.heaviest(above=queue.size_of(caller) + size):
+            raise self._full(f"would pass {limit} bytes", "--max-queue-bytes")
+        return is_full
+
     def _check_room(self, job: Job[Any]) -> None:
         queue, limits = self._queue, self._limits
         waited_ms = (job.queued_at - queue.waiting_since) * 1000
@@ -79,9 +87,8 @@ class Lane:
             size = queue.size_of(job.caller) + job.size
             if not queue.heaviest(size) or queue.served_with(size) * self._ms_per_byte > limits.max_queue_ms:
                 raise self._full(f"is more than {limits.max_queue_ms} ms behind", "--max-queue-ms")
-        while queue.size and queue.size + job.size > limits.max_queue_bytes:
-            if not self.shed(job.caller, job.size):
-                raise self._full(f"would pass {limits.max_queue_bytes} bytes", "--max-queue-bytes")
+        while self.check_bytes(job.caller, job.size):
+            self.shed(job.caller, job.size)
 
     def _full(self, state: str, flag: str) -> Overloaded:
         return Overloaded(
