@@ -84,7 +84,8 @@ class _Vllm:
         """The status and the whole reply, less what names the server or the request."""
         with contextlib.closing(http.client.HTTPConnection(self.address, timeout=300)) as connection:
             status, reply = post(connection, case.path, {"model": self.name, **case.body})
-        if status != 200 and isinstance(case.body.get("prompt"), list):
+        given = case.body.get("prompt")
+        if status != 200 and isinstance(given, list) and sum(type(each) is not int for each in given) > 1:
             return status, []  # Its prompts run at once, and the error is that of the first to fail.
         prompts = reply if isinstance(reply, list) else [reply]
         return status, [{**prompt, "model": None, "request_id": None} for prompt in prompts]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from harness.server import Server
 from loadtest.cases import TextCase
 from loadtest.faults import probes
+from loadtest.faults.bystander import Bystander
 from loadtest.faults.trial import MIB, Trial, percentile
 from tokend_client import AsyncClient, Overloaded, TokendError
 
@@ -122,30 +123,18 @@ def overload(trial: Trial) -> None:
 def flood(trial: Trial) -> None:
     """Unary calls of 16 tokens arrive at three times the capacity of a worker held to a tenth of a core."""
     cases = trial.cases(trial.source).texts(256, 16)
-    seconds = trial.amount(1, 5)
-
-    async def offer(server: Server) -> tuple[_Outcomes, _Outcomes]:
-        async with AsyncClient(server.address) as client:
-            flooding = asyncio.create_task(
-                _exceed_capacity(trial, server, cases, 64, seconds, _FLOOD_CPU_SHARE)
-            )
-            other = _Outcomes(client)
-            while not flooding.done():
-                await other.call(cases[0], time.monotonic())
-                await asyncio.sleep(0.1)
-            return flooding.result()[1], other
-
     with probes.server_on_one_core(trial.source) as server:
         memory = probes.PeakMemory(server.worker_pids()[0])
-        over, other = asyncio.run(offer(server))
+        with Bystander(server, cases) as bystander:
+            _, over, _ = asyncio.run(
+                _exceed_capacity(trial, server, cases, 64, trial.amount(1, 5), _FLOOD_CPU_SHARE)
+            )
         trial.count("Accepted calls", len(over.accepted), least=1)
         trial.note("Refusals", len(over.refused))
         # Refusing so small a call costs as much as answering it, so the backlog waits in its caller.
         trial.note("The flood's own p99", percentile(over.accepted + over.refused, 0.99) * 1000, "ms")
-        longest = percentile(other.accepted, 1) * 1000
-        trial.measure("Another caller: longest wait", longest, "ms", most=_FLOOD_WAIT_MS)
-        failures = over.failed.total() + other.failed.total() + len(other.refused) + other.wrong
-        trial.count("Other failures", failures, most=0)
+        bystander.report(trial, "Another caller", 1, _FLOOD_WAIT_MS)
+        trial.count("Other failures", over.failed.total(), most=0)
         trial.measure("Rise in memory", memory.rise() / MIB, "MiB", most=256)
         probes.require_nothing_held(trial, server)
         probes.require_unharmed(trial, server)

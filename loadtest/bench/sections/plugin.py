@@ -159,7 +159,8 @@ def _markdown(lab: Lab, frontends: Mapping[str, _Frontend], tokend: Server) -> s
     return f"""## vLLM with the plugin
 
 Time to ids through `vllm launch render`. tokend shares vLLM's core, and took {tokend_ms} ms a long chat.
-Long chats have turns of 2 KB. Alone is one caller. Mixed is {_CALLERS} callers, and
+Long chats have turns of 2 KB. Alone is one caller, with {counts[0]} of them and {counts[2]} single messages.
+Mixed is {_CALLERS} callers, and
 {_SHORT_PER_LONG} short chats to each of {counts[1]} long ones. Part of the gain is the plugin's cache of
 Jinja's sandbox checks.{absent}
 
