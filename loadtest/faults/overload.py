@@ -131,9 +131,12 @@ def flood(trial: Trial) -> None:
             )
         trial.count("Accepted calls", len(over.accepted), least=1)
         trial.note("Refusals", len(over.refused))
-        # Refusing so small a call costs as much as answering it, so the backlog waits in its caller.
-        trial.note("The flood's own p99", percentile(over.accepted + over.refused, 0.99) * 1000, "ms")
-        bystander.report(trial, "Another caller", 1, _FLOOD_WAIT_MS)
+        own = percentile(over.accepted + over.refused, 0.99) * 1000
+        if probes.is_on_grpcio():  # It sheds a backlog in C, whoever's calls are in it.
+            trial.measure("The flood's own p99", own, "ms", most=_FLOOD_WAIT_MS)
+        else:  # Refusing so small a call costs as much as answering it, so the backlog waits in its caller.
+            trial.note("The flood's own p99", own, "ms")
+            bystander.report(trial, "Another caller", 1, _FLOOD_WAIT_MS)
         trial.count("Other failures", over.failed.total(), most=0)
         trial.measure("Rise in memory", memory.rise() / MIB, "MiB", most=256)
         probes.require_nothing_held(trial, server)

@@ -30,6 +30,10 @@ while not select.select([0], [], [], period * share)[0]:
 """
 
 
+def is_on_grpcio() -> bool:
+    return os.getenv("TOKEND_GRPC_SERVER") == "grpcio"
+
+
 def still_held(server: Server) -> dict[str, float]:
     """The gauges of what is held for callers, where they are not zero."""
     return {s.name: s.value for s in server.samples(*_HELD_GAUGES) if s.value}

@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import tempfile
 import threading
 import time
@@ -97,7 +96,7 @@ def _plain_callers(trial: Trial, server: Server, cases: Cases) -> Iterator[None]
             return list(encode(pb.EncodeRequest(text=case.text), timeout=30).ids)
         except grpc.RpcError as error:
             # The fallback's documented limit: as it stops, it cancels calls that are still on their way.
-            if error.code() == grpc.StatusCode.CANCELLED and os.getenv("TOKEND_GRPC_SERVER") == "grpcio":
+            if error.code() == grpc.StatusCode.CANCELLED and probes.is_on_grpcio():
                 return over_grpc()
             raise
 
