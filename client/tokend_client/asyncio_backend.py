@@ -75,9 +75,10 @@ class AsyncioBackend:
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
-    def spawn(self, work: Work, *arguments: object) -> None:
+    def spawn(self, work: Work, *arguments: object) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work(*arguments)))
         task.add_done_callback(self._tasks.discard)
+        return task
 
     def spawn_from_finalizer(self, work: Callable[[], None]) -> None:
         """The collector may run on any thread. A closed loop has already cancelled the streams."""
@@ -106,6 +107,7 @@ class AsyncioStream(Generic[P]):
         self._address, self._deadlines = backend.address, backend.deadlines
         self._wakeup = asyncio.Event()
         self.wake = self._wakeup.set
+        self._connecting = backend.spawn(self._connect)
         backend.spawn(self._send)
         backend.spawn(self._receive)
 
@@ -130,7 +132,13 @@ class AsyncioStream(Generic[P]):
     def close(self, error: TokendError) -> None:
         _resume(self.protocol.on_close(error))
         self.wake()
+        self._connecting.cancel()
         self._rpc.cancel()
+
+    async def _connect(self) -> None:
+        """`write` would wait for this too, but for ever if the stream is cancelled before it connects."""
+        with contextlib.suppress(grpc.RpcError):
+            await self._rpc.wait_for_connection()
 
     async def _send(self) -> None:
         # Why a write failed is for the receiving side to learn.
@@ -138,6 +146,7 @@ class AsyncioStream(Generic[P]):
             while True:
                 self._wakeup.clear()
                 if (data := self.protocol.next_message(monotonic())) is not None:
+                    await self._connecting
                     await self._rpc.write(data)
                 elif self.protocol.ending:
                     break

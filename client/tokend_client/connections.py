@@ -53,7 +53,7 @@ class Connections:
         self,
         channels: Channels,
         fixed_count: int | None,
-        start_discovery: Callable[[Discovery], None],
+        start_discovery: Callable[[Discovery], object],
         close: Callable[[Connection], None],
     ) -> None:
         self._channels, self._address, self._fixed_count = channels, channels.address, fixed_count

@@ -26,9 +26,13 @@ class Stream:
         self._rng = rng
         self.server, self.requests, self.replies = server, deque(), deque()
         self.is_open, self.is_silent = True, False
-        self._arrived = asyncio.Queue()
+        self._arrived, self._connected = asyncio.Queue(), asyncio.Event()
+
+    async def wait_for_connection(self):
+        await self._connected.wait()
 
     async def write(self, data):
+        await self._connected.wait()
         self.requests.append(data)
         await asyncio.sleep(0)
 
@@ -52,10 +56,13 @@ class Stream:
         if self.is_open:
             self.is_open = False
             self._arrived.put_nowait(error)
+            if isinstance(error, grpc.RpcError):  # Cancelling wakes nobody who waits for the connection.
+                self._connected.set()
             self.server.close()
 
     async def serve(self):
         if self.is_open and not self.is_silent:
+            self._connected.set()
             try:
                 self.replies += await self.server.serve(self.requests)
             except grpc.RpcError as error:

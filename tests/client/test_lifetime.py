@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.serving import Server, wait_until
-from tokend_client import AsyncClient, Client, TokendError
+from tokend_client import AsyncClient, Client, DeadlineExceeded, TokendError
 
 PROGRAMS = Path(__file__).with_name("programs.py")
 
@@ -73,6 +74,18 @@ def test_ctrl_c_at_any_point_of_opening_a_stream_leaves_the_client_usable(demo_s
 def test_closing_under_calls_gives_each_an_error_and_nothing_else(demo_server):
     done = run("close_under_calls", demo_server)
     assert (done.stdout, done.stderr) == ("TokendError('the client is closed; make a new one')\n", "")
+
+
+async def test_closing_ends_streams_that_never_connected():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        tasks = asyncio.all_tasks()
+        client = AsyncClient(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0.2)
+        # The second count goes on an encode stream.
+        calls = client.count(""), client.count(""), client.decode_stream()
+        errors = await asyncio.gather(*calls, return_exceptions=True)
+        assert {type(error) for error in errors} == {DeadlineExceeded}
+        await asyncio.wait_for(client.close(), 10)
+        assert asyncio.all_tasks() == tasks
 
 
 def test_another_event_loop_is_refused(demo_server):
