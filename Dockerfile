@@ -19,7 +19,7 @@ RUN apt-get update \
 COPY . /source
 # A plain install goes on without the kernel if it fails to compile. An image must not.
 RUN /opt/tokend/bin/pip install --no-cache-dir -c /source/constraints.txt "/source[all]" \
-    && /opt/tokend/bin/python -c "import tokend.text.kernel._native" \
+    && /opt/tokend/bin/python -c "import tokend.text.backends.kernel._native" \
     && /opt/tokend/bin/pip uninstall -y pip setuptools
 
 FROM interpreter AS server

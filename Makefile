@@ -51,7 +51,7 @@ image-sizes: $(VENV)/.loadtest ## Compare images' counts with transformers' proc
 
 agreement: $(VENV)/.test $(REFERENCE)/.ready ## Compare each engine with `tokenizers` on STRINGS awkward strings
 	TOKEND_TEST_STRINGS=$(STRINGS) TOKEND_TEST_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python \
-		$(PYTHON) -m pytest --timeout=0 tests/text/agreement $(ARGS)
+		$(PYTHON) -m pytest --timeout=0 tests/text/backends/agreement $(ARGS)
 
 engine-memory: $(VENV)/.loadtest ## Check the memory that engines and requests state, on each of MODEL
 	$(PYTHON) -m loadtest.engine_memory $(MODEL) $(ARGS)

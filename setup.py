@@ -24,7 +24,7 @@ class BuildOrExplain(build_ext):
 
 
 kernel = Pybind11Extension(
-    "tokend.text.kernel._native",
+    "tokend.text.backends.kernel._native",
     ["server/kernel/binding.cpp"],
     depends=sorted(glob("server/kernel/*.h")),
     cxx_std=20,

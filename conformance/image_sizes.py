@@ -11,8 +11,8 @@ from conformance import engine
 from conformance.cases.values import Json
 from conformance.suites import MissingModel, folder_of
 from tokend.errors import InvalidInput
-from tokend.text.images.family import Family
 from tokend.text.loading import load_model
+from tokend.text.prompts.images.family import Family
 
 
 def _gemma3(random: Random) -> Json:

@@ -11,11 +11,12 @@ import tokenizers
 
 from tokend.errors import InvalidInput, StartupError
 from tokend.scheduling.limits import Limits
-from tokend.text.chat import ChatEncoder, HistoryCache
 from tokend.text.loading import load_model
-from tokend.text.requests.bodies import PARSERS
-from tokend.text.requests.encoder import Request, RequestEncoder
-from tokend.text.sources import CONFIG, TOKENIZER, Source, read_files
+from tokend.text.loading.sources import Source, read_files
+from tokend.text.prompts.apis.bodies import PARSERS
+from tokend.text.prompts.apis.encoder import Request, RequestEncoder
+from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
+from tokend.text.spec import CONFIG, TOKENIZER
 from tokend.text.synth import Generator, Plan, read_corpus
 from tokend.text.tasks import Chat
 from tokend_client import Encoding

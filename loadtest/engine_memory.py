@@ -17,8 +17,8 @@ import click
 import numpy as np
 
 from tokend.errors import StartupError
-from tokend.text.engine import ID_BYTES, Engine
-from tokend.text.engine_choice import EngineChoice
+from tokend.text.backends.choice import BackendChoice
+from tokend.text.backends.interface import ID_BYTES, Backend
 from tokend.text.loading import load_model
 
 _THREADS = 3
@@ -64,11 +64,11 @@ def worst_texts(size: int) -> Iterator[tuple[str, bytes]]:
         yield name, text.encode()
 
 
-def cases(engine: Engine, size: int) -> Iterator[Case]:
+def cases(backend: Backend, size: int) -> Iterator[Case]:
     for name, text in worst_texts(size):
-        run = partial(engine.encode, [text], add_special_tokens=True, split_special_tokens=False)
-        yield Case(f"encode {name}", len(text), engine.memory_to_encode(len(text)), run)
-    tokens = {i: token for i in range(engine.vocab_size) if (token := engine.token(i)) is not None}
+        run = partial(backend.encode, [text], add_special_tokens=True, split_special_tokens=False)
+        yield Case(f"encode {name}", len(text), backend.memory_to_encode(len(text)), run)
+    tokens = {i: token for i in range(backend.vocab_size) if (token := backend.token(i)) is not None}
     longest = max(tokens, key=lambda i: len(tokens[i]))
     heaviest = max(tokens, key=lambda i: len(tokens[i].encode()))
     count = size // 16
@@ -79,11 +79,11 @@ def cases(engine: Engine, size: int) -> Iterator[Case]:
         "the token of most bytes": drawn[:999] + [heaviest] * count,
     }.items():
         packed = np.array(ids, "<u4").tobytes()
-        run = partial(engine.decode, [packed], skip_special_tokens=False)
-        yield Case(f"decode {name}", len(packed), engine.memory_to_decode(len(packed) // ID_BYTES), run)
+        run = partial(backend.decode, [packed], skip_special_tokens=False)
+        yield Case(f"decode {name}", len(packed), backend.memory_to_decode(len(packed) // ID_BYTES), run)
 
 
-def fill_caches(engine: Engine) -> int:
+def fill_caches(backend: Backend) -> int:
     """How much resident memory grows over new words, from as many threads as a worker has."""
 
     def encode_words(seed: int) -> None:
@@ -91,7 +91,7 @@ def fill_caches(engine: Engine) -> int:
         for _ in range(_CACHE_FILLING_TEXTS):
             letters = rng.integers(ord("a"), ord("z") + 5, 64 << 10, np.uint8)
             text = np.where(letters > ord("z"), ord(" "), letters).astype(np.uint8).tobytes()
-            engine.encode([text], add_special_tokens=False, split_special_tokens=False)
+            backend.encode([text], add_special_tokens=False, split_special_tokens=False)
 
     before = _trimmed_resident_bytes()
     with ThreadPoolExecutor(_THREADS) as pool:
@@ -133,21 +133,22 @@ def _status(field: str) -> int:
 def main(models: tuple[str, ...], megabytes: float) -> None:
     too_low = 0
     for source in models:
-        for choice in (name for name in get_args(EngineChoice) if name != "auto"):
+        for choice in (name for name in get_args(BackendChoice) if name != "auto"):
             try:
-                engine = load_model(source, choice).engine
+                backend = load_model(source, choice).backend
             except StartupError:
                 if choice == "library":
                     raise
                 continue
-            grown = fill_caches(engine)
-            fails = grown > engine.cache_bytes
+            grown = fill_caches(backend)
+            fails = grown > backend.cache_bytes
             too_low += fails
             print(f"\n{source} on {choice}: MiB of caches, then memory and CPU for each byte of input")
             print(
-                f"  {'caches':32}{grown >> 20:7} used{engine.cache_bytes >> 20:7} stated{'  TOO LOW' * fails}"
+                f"  {'caches':32}{grown >> 20:7} used{backend.cache_bytes >> 20:7} stated"
+                + "  TOO LOW" * fails
             )
-            for case in cases(engine, int(megabytes * 1e6)):
+            for case in cases(backend, int(megabytes * 1e6)):
                 peak, seconds = measure(case.run)
                 fails = peak > case.stated + _NOISE_BYTES
                 too_low += fails

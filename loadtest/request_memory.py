@@ -9,9 +9,9 @@ import click
 import msgspec
 
 from loadtest.engine_memory import Case, measure
-from tokend.text.chat import ChatEncoder, HistoryCache
 from tokend.text.loading import load_model
 from tokend.text.model import Model
+from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 from tokend.transport.http.replies import json_ids, json_spans, to_json
 from tokend.transport.rpc.messages import encoding_reply
@@ -76,7 +76,7 @@ def main(models: tuple[str, ...], megabytes: float) -> None:
     too_low, size = 0, int(megabytes * 1e6)
     for source in models:
         model = load_model(source)
-        print(f"\n{source} on {model.engine.name}: memory for each byte of input")
+        print(f"\n{source} on {model.backend.name}: memory for each byte of input")
         for case in (*option_cases(model, size), *chat_cases(model, size)):
             peak, _ = measure(case.run)
             fails = peak > case.stated + _NOISE_BYTES

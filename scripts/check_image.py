@@ -20,7 +20,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from tokend.text.sources import TOKENIZER, read_files
+from tokend.text.loading.sources import read_files
+from tokend.text.spec import TOKENIZER
 from tokend_client import Client
 
 REPOSITORY = Path(__file__).parent.parent
@@ -32,8 +33,8 @@ CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 OPTIONAL_MODULES = [
     "fastokens",
     "opentelemetry.sdk.trace",
-    "tokend.text.images.files",
-    "tokend.text.requests.harmony.preamble",
+    "tokend.text.prompts.images.files",
+    "tokend.text.prompts.renderers.harmony.preamble",
 ]
 
 # Run as `sh -c ISOLATE ROOT USER VOLUME COMMAND...`, in new namespaces.

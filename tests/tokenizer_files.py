@@ -13,7 +13,7 @@ import tokend
 from harness.corpora import read_corpus
 from tokend.errors import StartupError
 from tokend.text.loading import load_model
-from tokend.text.sources import read_files
+from tokend.text.loading.sources import read_files
 
 DEMO = Path(tokend.__file__).parent / "demo"
 HUB = {

@@ -5,8 +5,9 @@ import json
 import shutil
 from pathlib import Path
 
-from tokend.text.byte_level import token_to_bytes
-from tokend.text.sources import TOKENIZER, read_files
+from tokend.text.backends.byte_level import token_to_bytes
+from tokend.text.loading.sources import read_files
+from tokend.text.spec import TOKENIZER
 
 HEADLINE = "gemma4"
 HUB = {

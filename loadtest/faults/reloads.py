@@ -18,7 +18,8 @@ from loadtest.cases import Cases
 from loadtest.faults import probes
 from loadtest.faults.traffic import STOP, Traffic, part
 from loadtest.faults.trial import MIB, Trial
-from tokend.text.sources import CONFIG, TOKENIZER, Source, read_files
+from tokend.text.loading.sources import Source, read_files
+from tokend.text.spec import CONFIG, TOKENIZER
 from tokend_client import Client
 from tokend_client.proto import tokenizer_pb2 as pb
 

@@ -1,4 +1,4 @@
-// The module tokend.text.kernel._native. No other file of the kernel knows about Python.
+// The module tokend.text.backends.kernel._native. No other file of the kernel knows about Python.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

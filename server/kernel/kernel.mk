@@ -33,9 +33,9 @@ test-sanitized: | $(VENV_READY) ## Test the kernel under ASan and UBSan
 	$(FUZZ) -seed=1 -runs=3000 -verbosity=0
 	rm -rf $(KERNEL_BUILD)/tokend
 	cp -R server/tokend $(KERNEL_BUILD)/
-	rm -f $(KERNEL_BUILD)/tokend/text/kernel/*.so
-	cp $(KERNEL_BUILD)/_native.so $(KERNEL_BUILD)/tokend/text/kernel/
+	rm -f $(KERNEL_BUILD)/tokend/text/backends/kernel/*.so
+	cp $(KERNEL_BUILD)/_native.so $(KERNEL_BUILD)/tokend/text/backends/kernel/
 	export PYTHONPATH=$(KERNEL_BUILD) ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" && \
-	$(PYTHON) -c "from tokend.text.kernel import _native as n; assert '$(KERNEL_BUILD)' in n.__file__" && \
-	$(PYTHON) -m pytest -q --capture=sys tests/text/kernel -k "not gemma and not corpus and not install"
+	$(PYTHON) -c "from tokend.text.backends.kernel import _native as n; assert '$(KERNEL_BUILD)' in n.__file__" && \
+	$(PYTHON) -m pytest -q --capture=sys tests/text/backends/kernel -k "not gemma and not corpus and not install"

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.serving import TOKEND, Server
-from tests.text.chat.conversations import assistant, user
+from tests.text.prompts.renderers.template.conversations import assistant, user
 from tests.tokenizer_files import DEMO, reference
 from tokend.cli import main, rows
 

@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from tests.serving import Server, tokend
-from tests.text.test_fingerprint import DEMO_PIN
+from tests.text.loading.test_fingerprint import DEMO_PIN
 from tests.tokenizer_files import edited_copy
 from tests.transport.http.calling import call, post
 from tokend.cli.aliases import read_aliases

@@ -10,7 +10,7 @@ import pytest
 from tests.client.simulation import CANCELLED, Simulation, rpc_error
 from tests.tokenizer_files import model, reference
 from tokend.errors import RequestError
-from tokend.scheduling.door import Caller
+from tokend.scheduling.admission import Caller
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.service import Catalog, Service
 from tokend.scheduling.worker_table import WorkerTable
@@ -39,7 +39,7 @@ class Server:
 
     def __init__(self):
         service = Service(catalog(), 0)
-        self._caller, self.open = Caller(service.door), set()
+        self._caller, self.open = Caller(service.admission), set()
         self._stream = DecodeStream(service, self._caller.open("DecodeStream", {}), None)
 
     async def serve(self, requests):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.raw_grpc import pb
-from tokend.text.engine import pack_ids
+from tokend.text.backends.interface import pack_ids
 from tokend.text.tasks import Encoded
 from tokend.transport.rpc import fields, messages
 from tokend_client import results

@@ -39,7 +39,7 @@ def test_budgets_fit_the_limit_or_there_is_a_warning(caplog):
         caplog.clear()
         limit, workers, loaded = rng.randrange(256, 16384) * MIB, rng.randrange(1, 33), 150 * MIB
         budgets = fit_budgets(limit, loaded, [model("demo")], workers, DEFAULTS, set())
-        each = budgets["max_inflight_bytes"] + budgets["chat_cache_bytes"] + model("demo").engine.cache_bytes
+        each = budgets["max_inflight_bytes"] + budgets["chat_cache_bytes"] + model("demo").backend.cache_bytes
         warned.add(is_warned := "too low" in caplog.text)
         assert is_warned or loaded + workers * each + budgets["max_working_bytes"] < limit
         assert all(budgets[name] <= DEFAULTS[name] for name in budgets if DEFAULTS[name])

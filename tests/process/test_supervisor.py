@@ -12,8 +12,8 @@ from tokend.process.child import Child
 from tokend.process.listeners import Repair
 from tokend.process.settings import Lifecycle
 from tokend.process.worker import RETIRE
-from tokend.scheduling.metrics import Metrics
 from tokend.scheduling.worker_table import WorkerTable
+from tokend.telemetry.metrics import Metrics
 
 EVENTFUL_TICKS, QUIET_TICKS, TICK = 200, 300, 0.1
 GOOD, UNLOADABLE, UNSTARTABLE = "good", "does not load", "loads, but no worker starts"

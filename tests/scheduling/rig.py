@@ -1,17 +1,17 @@
-"""The door and the batcher alone, over an operation that a test can hold up."""
+"""Admission and the batcher alone, over an operation that a test can hold up."""
 
 import asyncio
 import math
 import threading
 
+from tokend.scheduling.admission import Admission, Caller
 from tokend.scheduling.batcher import Batcher
 from tokend.scheduling.budget import MemoryBudget
-from tokend.scheduling.call_log import CallLog
-from tokend.scheduling.door import Caller, Door
 from tokend.scheduling.limits import Limits, Tuning
-from tokend.scheduling.metrics import Metrics
 from tokend.scheduling.worker_table import WorkerTable
 from tokend.scheduling.working_memory import WorkingMemory
+from tokend.telemetry.call_log import CallLog
+from tokend.telemetry.metrics import Metrics
 
 LONG = 100_000
 
@@ -47,11 +47,11 @@ class Rig:
         limits, worker_table = limits or Limits(), WorkerTable(1, 1)
         self.metrics = metrics = Metrics(["Upper"], [], worker_table)
         self.budget = MemoryBudget(limits.max_inflight_bytes, metrics.inflight_bytes.series(0))
-        self.door = Door(limits, self.budget, CallLog(metrics, 0, False), None)
+        self.admission = Admission(limits, self.budget, CallLog(metrics, 0, False), None)
         memory = memory or WorkingMemory(0, 1)
-        self.batcher = Batcher(self.door, Tuning(**tuning), memory, metrics, worker_table, 0)
+        self.batcher = Batcher(self.admission, Tuning(**tuning), memory, metrics, worker_table, 0)
         self.operation = Upper()
-        self.caller = Caller(self.door)
+        self.caller = Caller(self.admission)
 
     def submit(self, item, size=10, options=None, timeout=None, caller=None):
         """A future of the results or the error, with the call as its `call`."""

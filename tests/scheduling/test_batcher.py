@@ -10,9 +10,9 @@ import pytest
 
 from tests.scheduling.rig import LONG, Rig
 from tokend.errors import Cancelled, Expired, OverLimit, Overloaded, RequestError
+from tokend.scheduling.admission import Caller
 from tokend.scheduling.batch import Job
 from tokend.scheduling.batcher import ITEM_BYTES
-from tokend.scheduling.door import Caller
 from tokend.scheduling.fair_queue import FairQueue
 from tokend.scheduling.limits import MIB, Limits
 from tokend.scheduling.worker_table import WorkerTable
@@ -85,7 +85,7 @@ async def test_a_full_lane_refuses_its_heaviest_caller_before_the_upload():
     held, queued = await rig.hold(LONG), rig.submit("queued", 5 * LONG // 2)
     with pytest.raises(Overloaded, match="--max-queue-bytes"), rig.caller.open("Upper", {}) as call:
         call.receive(LONG)
-    with Caller(rig.door).open("Upper", {}) as call:
+    with Caller(rig.admission).open("Upper", {}) as call:
         call.receive(LONG)
     assert await rig.release(held, queued) == [["HOLD"], ["QUEUED"]] and rig.budget.held == 0
 
@@ -137,7 +137,7 @@ def test_callers_that_keep_waiting_get_the_same_bytes(seed):
 )
 async def test_a_polite_caller_goes_next_and_the_greedy_one_is_refused(limits, connections):
     rig = Rig(limits, batch_bytes=0)
-    greedy = [Caller(rig.door) for _ in range(connections)]
+    greedy = [Caller(rig.admission) for _ in range(connections)]
     held = await rig.hold(LONG - ITEM_BYTES, greedy[0])
     queued = [rig.submit("greedy", LONG - ITEM_BYTES, caller=greedy[n % connections]) for n in range(20)]
     await asyncio.sleep(0.11 if limits.max_queue_ms == 100 else 0)
@@ -165,7 +165,7 @@ async def test_a_large_request_waits_for_another_workers_and_holds_up_nobody():
         assert os.read(taken, 1) == b"\1"
         rig = Rig(memory=memory)
         large = [rig.submit(item, 2 * MIB) for item in "ab"]
-        assert await rig.submit("other", MIB // 2, caller=Caller(rig.door)) == ["OTHER"]
+        assert await rig.submit("other", MIB // 2, caller=Caller(rig.admission)) == ["OTHER"]
         assert not any(outcome.done() for outcome in large)
     finally:
         os.write(end, b".")
@@ -175,8 +175,8 @@ async def test_a_large_request_waits_for_another_workers_and_holds_up_nobody():
 
 async def test_large_requests_wait_while_unread_replies_overflow_the_budget():
     rig = Rig(Limits(max_inflight_bytes=4 * MIB))
-    held, large, slow_reader = await rig.hold(LONG), rig.submit("large", MIB), Caller(rig.door)
-    ordinary = rig.submit("ordinary", LONG, caller=Caller(rig.door))
+    held, large, slow_reader = await rig.hold(LONG), rig.submit("large", MIB), Caller(rig.admission)
+    ordinary = rig.submit("ordinary", LONG, caller=Caller(rig.admission))
     slow_reader.set_unsent(5 * MIB)
     await rig.release(held, ordinary)
     await asyncio.sleep(0.02)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.tokenizer_files import EVERY_FAMILY, model, reference
 from tokend.errors import InvalidInput
-from tokend.text.engine import pack_ids, view_ids
+from tokend.text.backends.interface import pack_ids, view_ids
 from tokend.text.model import Model
 from tokend.text.tasks import EncodeOptions
 
@@ -64,11 +64,11 @@ def test_no_option_can_take_the_fast_path(field):
         assert model("demo").encode([b"a"], EncodeOptions(**{field: "set"})) == ["applied"]
 
 
-@pytest.mark.parametrize("engine", ["auto", "library"])
-def test_a_bad_item_fails_alone(engine):
-    demo = model("demo", engine)
+@pytest.mark.parametrize("backend", ["auto", "library"])
+def test_a_bad_item_fails_alone(backend):
+    demo = model("demo", backend)
     before, error, after = demo.encode([b"a", b"ok\xed\xa0\x80", b"b"], EncodeOptions())
     assert isinstance(error, InvalidInput) and "UTF-8 at byte 2" in str(error)
-    first, error, last = demo.decode([before.ids, pack_ids([5, demo.engine.vocab_size]), after.ids], True)
+    first, error, last = demo.decode([before.ids, pack_ids([5, demo.backend.vocab_size]), after.ids], True)
     assert (first, last) == (b"a", b"b")
-    assert f"id {demo.engine.vocab_size} at position 1" in str(error)
+    assert f"id {demo.backend.vocab_size} at position 1" in str(error)

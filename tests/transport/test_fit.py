@@ -1,4 +1,4 @@
-"""fit_tokens through each transport. tests/text/test_fit.py has the rules."""
+"""fit_tokens through each transport. tests/text/prompts/test_fit.py has the rules."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from tests.raw_grpc import pb
-from tests.text.chat.conversations import assistant, user
+from tests.text.prompts.renderers.template.conversations import assistant, user
 from tests.transport.http.calling import CHAT, COMPLETION, call, error_of, post
 from tokend_client import AsyncClient, Client, InvalidArgument, TokendError
 

@@ -13,11 +13,11 @@ from tokend.errors import RequestError, checked
 from tokend.process.host import available_cpus
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.render import prompts_of
-from tokend.text.chat import ChatEncoder, HistoryCache
-from tokend.text.engine import pack_ids
+from tokend.text.backends.interface import pack_ids
 from tokend.text.loading import load_model
-from tokend.text.requests.bodies import PARSERS
-from tokend.text.requests.encoder import Request, RequestEncoder
+from tokend.text.prompts.apis.bodies import PARSERS
+from tokend.text.prompts.apis.encoder import Request, RequestEncoder
+from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
 from tokend.text.streaming import Detokenizer
 from tokend.text.tasks import Encoded
 from tokend.transport.rpc import messages

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import click
 
 from tokend.errors import StartupError
-from tokend.text.sources import read_text_file
+from tokend.text.loading.sources import read_text_file
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Group = TypeVar("Group")

@@ -19,7 +19,7 @@ from tokend.process.logs import configure_logging
 from tokend.process.supervisor import Supervisor
 from tokend.process.worker import WorkerPlan
 from tokend.scheduling.worker_table import WorkerTable
-from tokend.text.sources import DEMO
+from tokend.text.loading.sources import DEMO
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from tokend.cli.option_types import FILE, Listed, file_mode, flags_of, json_obje
 from tokend.process.settings import Lifecycle
 from tokend.process.worker import GrpcServerName
 from tokend.scheduling.limits import Limits, Tuning
-from tokend.text.engine_choice import EngineChoice
-from tokend.text.requests.settings import ContentFormatChoice
+from tokend.text.backends.choice import BackendChoice
+from tokend.text.prompts.apis.settings import ContentFormatChoice
 
 GROUPS = {
     "Models": [
@@ -25,7 +25,7 @@ GROUPS = {
             is_flag=True,
             help="Load tokenizers as inference engines do.",
         ),
-        Option(["--engine"], type=Choice(get_args(EngineChoice)), default="auto", help="Force an engine."),
+        Option(["--engine"], type=Choice(get_args(BackendChoice)), default="auto", help="Force an engine."),
         Option(
             ["--chat-template"],
             type=Listed(),

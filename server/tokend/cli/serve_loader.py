@@ -17,15 +17,15 @@ from tokend.process.memory import check_room_to_load, fit_budgets
 from tokend.process.settings import Lifecycle
 from tokend.process.stamps import Stamps, stamp
 from tokend.process.worker import WorkerPlan
-from tokend.scheduling.door import BearerToken
+from tokend.scheduling.admission import BearerToken
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.service import Catalog
 from tokend.scheduling.worker_table import WorkerTable
-from tokend.text.chat import ChatEncoder
 from tokend.text.loading import load_model
+from tokend.text.loading.sources import DEMO, Source, local_files, read_text_file
 from tokend.text.model import Model
-from tokend.text.requests.settings import RenderSettings
-from tokend.text.sources import DEMO, Source, local_files, read_text_file
+from tokend.text.prompts.apis.settings import RenderSettings
+from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.transport.http import app as http_app
 from tokend.transport.rpc import grpcio_tls
 from tokend.transport.rpc import methods as grpc_methods
@@ -151,7 +151,7 @@ class FileLoader:
             like_transformers=self._flags["like_transformers"],
             render_settings=self._render_settings,
         )
-        about = {"model": model.name, "engine": model.engine.name, "reason": model.engine_reason}
+        about = {"model": model.name, "engine": model.backend.name, "reason": model.backend_reason}
         logger.info("loaded", extra={**about, "fingerprint": model.fingerprint})
         if source.location == DEMO:
             logger.warning(

@@ -22,7 +22,7 @@ def fit_budgets(
     limit: int, loaded: int, models: Sequence[Model], workers: int, flags: Mapping[str, int], given: set[str]
 ) -> dict[str, int]:
     """The memory flags, with those that were not `given` lowered to fit. `loaded` is in use already."""
-    caches = sum(model.engine.cache_bytes for model in models)
+    caches = sum(model.backend.cache_bytes for model in models)
     # One more process, since a worker's replacement starts before it ends.
     free = int(limit * _USABLE_SHARE) - loaded - workers * caches - (workers + 1) * _WORKER_BYTES
     budgets: dict[str, int] = {}

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
 
-    from tokend.scheduling.tracer import Tracer
+    from tokend.telemetry.tracer import Tracer
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def worker_tracer(worker: int) -> "Iterator[Tracer | None]":
         yield None
         return
 
-    from tokend.scheduling.tracer import Tracer
+    from tokend.telemetry.tracer import Tracer
 
     try:
         yield Tracer(provider, worker)

@@ -16,7 +16,7 @@ from tokend.process import host, logs, tracing
 from tokend.process.listeners import HttpListener, Listeners, listen_on
 from tokend.process.settings import Lifecycle
 from tokend.process.stamps import Stamps
-from tokend.scheduling.door import BearerToken
+from tokend.scheduling.admission import BearerToken
 from tokend.scheduling.service import Catalog, Service
 from tokend.transport.acceptor import Acceptor
 from tokend.transport.http.app import App
@@ -27,7 +27,7 @@ from tokend.transport.rpc.methods import Methods
 from tokend.transport.tls import Tls
 
 if TYPE_CHECKING:
-    from tokend.scheduling.tracer import Tracer
+    from tokend.telemetry.tracer import Tracer
 
 GrpcServerName = Literal["nghttp2", "grpcio"]
 

@@ -9,14 +9,14 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from tokend.scheduling.admission import Admission
 from tokend.scheduling.batch import Batch, Job, Operation, Result
 from tokend.scheduling.call import Call
-from tokend.scheduling.door import Door
 from tokend.scheduling.lane import Lane
 from tokend.scheduling.limits import Tuning
-from tokend.scheduling.metrics import Metrics
 from tokend.scheduling.worker_table import WorkerTable
 from tokend.scheduling.working_memory import POLL_SECONDS, WorkingMemory
+from tokend.telemetry.metrics import Metrics
 
 # What an item costs beyond its text, so that a flood of empty requests is bounded too.
 ITEM_BYTES = 64
@@ -31,7 +31,7 @@ class Batcher:
 
     def __init__(
         self,
-        door: Door,
+        admission: Admission,
         tuning: Tuning,
         memory: WorkingMemory,
         metrics: Metrics,
@@ -40,9 +40,9 @@ class Batcher:
     ) -> None:
         self._memory = memory
         self._short_bytes = tuning.short_bytes + ITEM_BYTES
-        self._short = Lane(door, tuning, metrics, worker_table, worker)
-        self._long = LongLane(door, tuning, memory, metrics, worker_table, worker)
-        door.budget.shed, door.check_queue = self._long.shed, self._check_queue
+        self._short = Lane(admission, tuning, metrics, worker_table, worker)
+        self._long = LongLane(admission, tuning, memory, metrics, worker_table, worker)
+        admission.budget.shed, admission.check_queue = self._long.shed, self._check_queue
 
     def submit(
         self,
@@ -87,15 +87,15 @@ class LongLane(Lane):
 
     def __init__(
         self,
-        door: Door,
+        admission: Admission,
         tuning: Tuning,
         memory: WorkingMemory,
         metrics: Metrics,
         worker_table: WorkerTable,
         worker: int,
     ) -> None:
-        super().__init__(door, tuning, metrics, worker_table, worker)
-        self._door, self._memory = door, memory
+        super().__init__(admission, tuning, metrics, worker_table, worker)
+        self._admission, self._memory = admission, memory
         self._took_common = False
 
     def _next_jobs(self, batch: Batch) -> Iterable[Job[Any]]:
@@ -117,7 +117,7 @@ class LongLane(Lane):
         return not self._took_common
 
     def _replies_overflow(self) -> bool:
-        return bool(self._door.unsent) and self._budget.held > self._budget.limit
+        return bool(self._admission.unsent) and self._budget.held > self._budget.limit
 
     def _threads(self, batch: Batch) -> int:
         return self._worker_table.claim_cores(self._worker, batch.size // _BYTES_PER_CORE)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 
 from tokend.errors import Overloaded
-from tokend.scheduling.series import Series
+from tokend.telemetry.series import Series
 
 
 class MemoryBudget:

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, Self
 from tokend.errors import Cancelled, Expired, RequestError, Status
 from tokend.scheduling.budget import Allocation
 from tokend.scheduling.limits import KIB, MIB
-from tokend.scheduling.metrics import NO_MODEL
+from tokend.telemetry.metrics import NO_MODEL
 
 if TYPE_CHECKING:
-    from tokend.scheduling.door import Caller, Door
+    from tokend.scheduling.admission import Admission, Caller
 
 logger = logging.getLogger(__name__)
 
@@ -36,14 +36,14 @@ class Call:
     """Made by `Caller.open`. A transport gives it a handler to `run`, or uses it as a context manager."""
 
     __slots__ = (
-        "_allocations", "_awaited", "_door", "_handler", "_held", "_respond", "caller", "deadline", "ended",
-        "headers", "is_counted", "method", "model", "size", "started",
+        "_admission", "_allocations", "_awaited", "_handler", "_held", "_respond", "caller", "deadline",
+        "ended", "headers", "is_counted", "method", "model", "size", "started",
     )  # fmt: skip
 
     def __init__(
-        self, door: "Door", caller: "Caller", method: str, headers: Headers, respond: Respond | None
+        self, admission: "Admission", caller: "Caller", method: str, headers: Headers, respond: Respond | None
     ) -> None:
-        self._door = door
+        self._admission = admission
         self._respond = respond
         self._handler: Coroutine[Any, None, object] | None = None
         self._awaited: Any = None
@@ -68,40 +68,40 @@ class Call:
 
     def expire_after(self, seconds: float) -> None:
         self.deadline = deadline = self.started + seconds
-        if deadline < self._door.next_deadline:
-            self._door.wake_at(deadline)
+        if deadline < self._admission.next_deadline:
+            self._admission.wake_at(deadline)
 
     def check_size(self, size: int) -> None:
         self.size = size
-        if size > self._door.limits.max_request_bytes:
-            self._door.limits.check("max_request_bytes", size, "a request of {} bytes")
+        if size > self._admission.limits.max_request_bytes:
+            self._admission.limits.check("max_request_bytes", size, "a request of {} bytes")
 
     def receive(self, size: int, is_whole: bool = False) -> None:
         """Admits a request of `size` bytes in all, or raises. `is_whole` if they have already arrived."""
-        if size > self._door.limits.max_request_bytes:
+        if size > self._admission.limits.max_request_bytes:
             self.check_size(size)
         self.size = size
         if is_whole and size <= SMALL_BYTES and self.caller.unsent < _UNREAD_BYTES:
             return  # It goes straight to a queue, which bounds it.
         if size > SMALL_BYTES and not is_whole:  # Reading it only to refuse it would slow the accepted ones.
-            self._door.check_queue(self.caller.key, size)
-        budget = self._door.budget
+            self._admission.check_queue(self.caller.key, size)
+        budget = self._admission.budget
         self.make_room(size - self._held, budget.limit // 4 if size <= SMALL_BYTES else 0)
         budget.add(size - self._held)
         self._held = size
 
     def make_room(self, size: int, headroom: int = 0) -> None:
         """What the call already holds does not count against it, so a request that is alone always fits."""
-        self._door.budget.make_room(size, self.caller.key, headroom + self._held)
+        self._admission.budget.make_room(size, self.caller.key, headroom + self._held)
 
     def allocate(self) -> Allocation:
-        allocation = Allocation(self._door.budget, self.caller.key)
+        allocation = Allocation(self._admission.budget, self.caller.key)
         self._allocations += (allocation,)
         return allocation
 
     def child(self, respond: Respond | None = None) -> "Call":
         """One request of a stream."""
-        return Call(self._door, self.caller, self.method, self.headers, respond)
+        return Call(self._admission, self.caller, self.method, self.headers, respond)
 
     def run(self, handler: Coroutine[Any, None, object]) -> None:
         """The handler starts at once. It may await a job, a future or `asyncio.sleep(0)`.
@@ -123,7 +123,7 @@ class Call:
             self.fail(error)
         else:
             if awaited is None:
-                self._door.loop.call_soon(self._resume, None)
+                self._admission.loop.call_soon(self._resume, None)
             else:
                 awaited.add_done_callback(self._resume)
 
@@ -162,11 +162,11 @@ class Call:
             self._awaited = None
             handler.close()
         if self._held:
-            self._door.budget.add(-self._held)
+            self._admission.budget.add(-self._held)
         for allocation in self._allocations:
             allocation.free()
         if self.is_counted:
-            self._door.log.record(self, status)
+            self._admission.log.record(self, status)
         if respond is not None:
             respond(outcome)
 

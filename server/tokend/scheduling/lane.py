@@ -8,13 +8,13 @@ from time import monotonic
 from typing import Any
 
 from tokend.errors import Expired, Overloaded, RequestError
+from tokend.scheduling.admission import Admission
 from tokend.scheduling.batch import Batch, Job
-from tokend.scheduling.door import Door
 from tokend.scheduling.fair_queue import FairQueue
 from tokend.scheduling.lane_thread import LaneThread
 from tokend.scheduling.limits import Tuning
-from tokend.scheduling.metrics import Metrics
 from tokend.scheduling.worker_table import WorkerTable
+from tokend.telemetry.metrics import Metrics
 
 # For a moving average of seconds per byte. The prior keeps one slow, tiny batch from setting it.
 _DECAY = 0.95
@@ -26,9 +26,9 @@ class Lane:
     niceness = 0
 
     def __init__(
-        self, door: Door, tuning: Tuning, metrics: Metrics, worker_table: WorkerTable, worker: int
+        self, admission: Admission, tuning: Tuning, metrics: Metrics, worker_table: WorkerTable, worker: int
     ) -> None:
-        self._limits, self._tuning, self._budget = door.limits, tuning, door.budget
+        self._limits, self._tuning, self._budget = admission.limits, tuning, admission.budget
         self._worker_table, self._worker = worker_table, worker
         self._loop = asyncio.get_running_loop()
         self.thread = LaneThread(self.name, self.niceness)

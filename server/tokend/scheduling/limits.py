@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tokend.errors import OverLimit
-from tokend.text.chat import DEFAULT_MAX_RENDER_BYTES
-from tokend.text.images.limits import DEFAULT_IMAGE_LIMITS
-from tokend.text.json_input import DEFAULT_JSON_LIMITS
+from tokend.text.prompts.images.limits import DEFAULT_IMAGE_LIMITS
+from tokend.text.prompts.json_input import DEFAULT_JSON_LIMITS
+from tokend.text.prompts.renderers.template import DEFAULT_MAX_RENDER_BYTES
 
 KIB = 1 << 10
 MIB = 1 << 20

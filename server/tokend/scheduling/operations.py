@@ -4,18 +4,18 @@ import math
 from collections.abc import Sequence
 
 from tokend.errors import RequestError
-from tokend.scheduling.metrics import Metrics
-from tokend.text.chat import ChatEncoder, HistoryCache
-from tokend.text.engine import ID_BYTES
-from tokend.text.images.estimate import COST_PER_INLINE_BYTE, Estimate
+from tokend.telemetry.metrics import Metrics
+from tokend.text.backends.interface import ID_BYTES
 from tokend.text.model import Model
-from tokend.text.requests.encoder import Request, RequestEncoder
+from tokend.text.prompts.apis.encoder import Request, RequestEncoder
+from tokend.text.prompts.images.estimate import COST_PER_INLINE_BYTE, Estimate
+from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
 
 class _Counted:
     def __init__(self, model: Model, direction: str, metrics: Metrics, worker: int) -> None:
-        self.cost_per_byte = model.engine.cost_per_byte
+        self.cost_per_byte = model.backend.cost_per_byte
         self._model = model
         self._tokens = metrics.tokens.series(worker, model.name, direction)
         self._text_bytes = metrics.text_bytes.series(worker, model.name, direction)
@@ -113,7 +113,7 @@ class DecodeSequences(_Counted):
         super().__init__(model, "decode", metrics, worker)
 
     def memory(self, size: int, options: bool) -> int:
-        return self._model.engine.memory_to_decode(size // ID_BYTES)
+        return self._model.backend.memory_to_decode(size // ID_BYTES)
 
     def run(self, items: list[bytes], options: bool, threads: int) -> Sequence[bytes | RequestError]:
         return self._model.decode(items, skip_special_tokens=options)

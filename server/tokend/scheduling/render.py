@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from tokend.errors import BadField, RequestError, checked
 from tokend.scheduling.batch import Job
 from tokend.scheduling.call import Call
-from tokend.scheduling.service import Served, Service
-from tokend.text.requests.bodies import Body, Detokenize, OnePrompt, Tokenize
-from tokend.text.requests.encoder import Request
-from tokend.text.requests.fields import packed_ids
+from tokend.scheduling.service import ServedModel, Service
+from tokend.text.prompts.apis.bodies import Body, Detokenize, OnePrompt, Tokenize
+from tokend.text.prompts.apis.encoder import Request
+from tokend.text.prompts.apis.fields import packed_ids
 from tokend.text.tasks import Encoded, EncodeOptions
 
 # A job's one result: a lone text's ids, or those of each prompt of any other body.
@@ -20,7 +20,7 @@ _MAY_HAVE_PROMPT = (OnePrompt, Tokenize)
 def submit(
     service: Service,
     call: Call,
-    served: Served,
+    served: ServedModel,
     body: Body,
     options: EncodeOptions,
     return_text: bool = False,
@@ -44,7 +44,7 @@ def prompts_of(result: Rendered) -> Sequence[Encoded]:
     return prompts
 
 
-async def detokenize(service: Service, call: Call, served: Served, body: Detokenize) -> bytes:
+async def detokenize(service: Service, call: Call, served: ServedModel, body: Detokenize) -> bytes:
     slices: list[bytes] = []
     for ids in packed_ids(body.tokens, "tokens", service.limits):
         if slices:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tokend.errors import InvalidInput, RequestError
 from tokend.scheduling.call import Call
-from tokend.scheduling.service import Served, Service
+from tokend.scheduling.service import ServedModel, Service
 from tokend.text.streaming import Generation, step_each
 
 # In ids, or bytes of stop strings. Opening a sequence or starting a prefill counts as a few ids.
@@ -69,7 +69,7 @@ class _Account:
 class SequenceTable:
     """A fault in one sequence becomes its update and frees it. The other sequences go on."""
 
-    def __init__(self, service: Service, served: Served, stream: Call) -> None:
+    def __init__(self, service: Service, served: ServedModel, stream: Call) -> None:
         self._limits, self._detokenizer = service.limits, served.detokenizer
         self._memory = stream.allocate()
         self._open: dict[int, Generation] = {}

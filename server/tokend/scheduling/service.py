@@ -6,29 +6,29 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tokend.errors import InvalidInput, OtherFingerprint, RequestError, UnknownModel
+from tokend.scheduling.admission import Admission, BearerToken
 from tokend.scheduling.batch import Job, Operation, Result
 from tokend.scheduling.batcher import Batcher
 from tokend.scheduling.budget import MemoryBudget
 from tokend.scheduling.call import Call
-from tokend.scheduling.call_log import CallLog
-from tokend.scheduling.door import BearerToken, Door
 from tokend.scheduling.limits import Limits, Tuning
-from tokend.scheduling.metrics import Metrics
 from tokend.scheduling.operations import DecodeSequences, EncodeChats, EncodeRequests, EncodeTexts
 from tokend.scheduling.worker_table import WorkerTable
 from tokend.scheduling.working_memory import WorkingMemory
-from tokend.text.chat import ChatEncoder, HistoryCache
-from tokend.text.engine import ID_BYTES
-from tokend.text.images.estimate import Estimate
-from tokend.text.images.limits import ImageLimits
-from tokend.text.json_input import JsonLimits
+from tokend.telemetry.call_log import CallLog
+from tokend.telemetry.metrics import Metrics
+from tokend.text.backends.interface import ID_BYTES
 from tokend.text.model import Model
-from tokend.text.requests.encoder import Request, RequestEncoder
+from tokend.text.prompts.apis.encoder import Request, RequestEncoder
+from tokend.text.prompts.images.estimate import Estimate
+from tokend.text.prompts.images.limits import ImageLimits
+from tokend.text.prompts.json_input import JsonLimits
+from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
 from tokend.text.streaming import Detokenizer
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
 if TYPE_CHECKING:
-    from tokend.scheduling.tracer import Tracer
+    from tokend.telemetry.tracer import Tracer
 
 
 class Catalog:
@@ -72,7 +72,7 @@ class Catalog:
 
 
 @dataclass(frozen=True, slots=True)
-class Served:
+class ServedModel:
     """One model, as one worker serves it."""
 
     model: Model
@@ -102,16 +102,16 @@ class Service:
         self.escape_content = escape_content
         self.draining = False
         budget = MemoryBudget(self.limits.max_inflight_bytes, metrics.inflight_bytes.series(worker))
-        self.door = Door(self.limits, budget, CallLog(metrics, worker, log_requests, tracer), token)
+        self.admission = Admission(self.limits, budget, CallLog(metrics, worker, log_requests, tracer), token)
         self.batcher: Batcher = (tracer.batcher_type if tracer else Batcher)(
-            self.door, catalog.tuning, catalog.working_memory, metrics, self.worker_table, worker
+            self.admission, catalog.tuning, catalog.working_memory, metrics, self.worker_table, worker
         )
-        self._served: dict[str, Served] = {}
+        self._served: dict[str, ServedModel] = {}
         for model, chat_encoder, request_encoder, detokenizer in zip(
             self.models, catalog.chat_encoders, catalog.request_encoders, catalog.detokenizers, strict=True
         ):
             chats = EncodeChats(model, chat_encoder, catalog.history, metrics, worker)
-            self._served[model.name] = Served(
+            self._served[model.name] = ServedModel(
                 model,
                 EncodeTexts(model, metrics, worker),
                 chats,
@@ -126,7 +126,7 @@ class Service:
     def ready(self) -> bool:
         return not self.draining and self.worker_table.is_ready()
 
-    def select(self, call: Call, name: str, fingerprint: str = "") -> Served:
+    def select(self, call: Call, name: str, fingerprint: str = "") -> ServedModel:
         served = self._served.get(name)
         if served is None:
             names = ", ".join(model.name for model in self.models)
@@ -154,14 +154,14 @@ class Service:
         self.limits.check("max_chat_messages", messages, "a chat of {} messages")
 
     def encode(
-        self, call: Call, served: Served, texts: Sequence[bytes], options: EncodeOptions
+        self, call: Call, served: ServedModel, texts: Sequence[bytes], options: EncodeOptions
     ) -> Job[Encoded | RequestError]:
         if len(texts) > 1:
             self.check_batch_length(len(texts))
         return self.batcher.submit(call, served.texts, options, texts, sum(map(len, texts)))
 
     def encode_chat(
-        self, call: Call, served: Served, chat: Chat, options: EncodeOptions, json: bytes = b""
+        self, call: Call, served: ServedModel, chat: Chat, options: EncodeOptions, json: bytes = b""
     ) -> Job[Encoded | RequestError]:
         """`json` is what the messages were parsed from."""
         self.check_chat_length(len(chat.messages))
@@ -170,7 +170,7 @@ class Service:
         return self._submit_chat(call, served, served.chats, chat, options, images)
 
     def encode_request(
-        self, call: Call, served: Served, request: Request, options: EncodeOptions
+        self, call: Call, served: ServedModel, request: Request, options: EncodeOptions
     ) -> Job[list[Encoded] | RequestError]:
         images = served.requests.encoder.estimate_images(request.body)
         request.estimated_image_bytes = images.inline_bytes
@@ -179,7 +179,7 @@ class Service:
     def _submit_chat(
         self,
         call: Call,
-        served: Served,
+        served: ServedModel,
         operation: Operation[Result],
         item: Chat | Request,
         options: EncodeOptions,
@@ -193,7 +193,7 @@ class Service:
         return self.batcher.submit(call, operation, options, [item], size, memory)
 
     def decode(
-        self, call: Call, served: Served, sequences: Sequence[bytes], skip_special_tokens: bool
+        self, call: Call, served: ServedModel, sequences: Sequence[bytes], skip_special_tokens: bool
     ) -> Job[bytes | RequestError]:
         size = sum(map(len, sequences))
         self.check_batch_length(len(sequences))

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tokend.errors import InvalidInput
-from tokend.text.engine import ID_BYTES, Engine
-from tokend.text.images.family import Family
-from tokend.text.offsets import OffsetFinder
-from tokend.text.requests.settings import RenderSettings
+from tokend.text.backends.interface import ID_BYTES, Backend
+from tokend.text.backends.offsets import OffsetFinder
+from tokend.text.backends.vocabulary import Vocabulary
+from tokend.text.prompts.apis.settings import RenderSettings
+from tokend.text.prompts.images.family import Family
 from tokend.text.spec import AddedToken, Json
 from tokend.text.tasks import Encoded, EncodeOptions, OffsetUnit
-from tokend.text.vocabulary import Vocabulary
 
 _SPAN_BYTES = 2 * ID_BYTES
 # Peak bytes for each id of a reply, in its costliest form, JSON. loadtest/request_memory.py checks them.
@@ -37,8 +37,8 @@ class Model:
     model_type: str
     # The one that `transformers` would load the files with, such as "GemmaTokenizer".
     tokenizer_class: str
-    engine: Engine
-    engine_reason: str
+    backend: Backend
+    backend_reason: str
     # tokenizer.json without the vocabulary, the merges and the added tokens.
     pipeline: Json
     added_tokens: tuple[AddedToken, ...]
@@ -69,7 +69,7 @@ class Model:
     def encode(
         self, texts: Sequence[bytes], options: EncodeOptions, threads: int = 1
     ) -> list[Encoded | InvalidInput]:
-        results = self.engine.encode(
+        results = self.backend.encode(
             texts,
             add_special_tokens=options.add_special_tokens,
             split_special_tokens=options.split_special_tokens,
@@ -84,7 +84,7 @@ class Model:
 
     def memory_to_encode(self, size: int, options: EncodeOptions) -> int:
         """Peak bytes for the worst text of this size, which has an id for each byte, and for its reply."""
-        memory = self.engine.memory_to_encode(size)
+        memory = self.backend.memory_to_encode(size)
         if options.count_only:
             return memory
         kept = size if options.max_tokens is None else min(size, options.max_tokens)
@@ -96,7 +96,7 @@ class Model:
         return memory
 
     def decode(self, sequences: Sequence[bytes], skip_special_tokens: bool) -> list[bytes | InvalidInput]:
-        return self.engine.decode(sequences, skip_special_tokens=skip_special_tokens)
+        return self.backend.decode(sequences, skip_special_tokens=skip_special_tokens)
 
     def apply_options(self, text: bytes, ids: bytes, options: EncodeOptions) -> Encoded | InvalidInput:
         """Shapes all the ids of `text` into the answer that `options` asks for."""
@@ -120,7 +120,7 @@ class Model:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.engine, self.pipeline, self.added_tokens)
+        return Vocabulary(self.backend, self.pipeline, self.added_tokens)
 
     @cached_property
     def _offset_finder(self) -> OffsetFinder:

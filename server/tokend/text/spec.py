@@ -8,9 +8,17 @@ from typing import Any
 import msgspec
 
 from tokend.errors import StartupError
-from tokend.text.sources import CONFIG, MODEL_CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, TOKENIZER
 
 Json = dict[str, Any]
+
+TOKENIZER = "tokenizer.json"
+CONFIG = "tokenizer_config.json"
+ADDED_TOKENS = "added_tokens.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+MODEL_CONFIG = "config.json"
+PREPROCESSOR_CONFIG = "preprocessor_config.json"
+PROCESSOR_CONFIG = "processor_config.json"
+MODEL_CONFIGS = (MODEL_CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG)
 
 TOKEN_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 # What a Sequence calls its steps, in each section.

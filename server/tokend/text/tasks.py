@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from msgspec import Struct
 
 if TYPE_CHECKING:
-    from tokend.text.images.chat_images import ChatImages
+    from tokend.text.prompts.images.chat_images import ChatImages
 
 OffsetUnit = Literal["bytes", "chars", "utf16"]
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import cast
 
-from tokend.scheduling.door import Caller
+from tokend.scheduling.admission import Caller
 from tokend.scheduling.limits import KIB
 from tokend.scheduling.service import Service
 
@@ -60,7 +60,7 @@ class Connection(asyncio.Protocol, ABC):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(64 * KIB)
-        self.caller = Caller(self.service.door)
+        self.caller = Caller(self.service.admission)
         self.acceptor.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:

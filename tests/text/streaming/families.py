@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from tests.tokenizer_files import EVERY_FAMILY, model
-from tokend.text.engine import pack_ids, view_ids
+from tokend.text.backends.interface import pack_ids, view_ids
 from tokend.text.loading import load_model
 from tokend.text.streaming import Detokenizer
 
@@ -109,7 +109,7 @@ class Family:
         self._special = [token.id for token in loaded.added_tokens if token.special][:4]
 
     def encode(self, text):
-        [ids] = self.model.engine.encode(
+        [ids] = self.model.backend.encode(
             [text.encode()], add_special_tokens=False, split_special_tokens=False
         )
         return list(view_ids(ids))
@@ -119,7 +119,7 @@ class Family:
 
     def random_ids(self, rng, broken=False):
         """Tokens of every kind. `broken` adds parts of characters, which random tokens can be as well."""
-        size = self.model.engine.vocab_size
+        size = self.model.backend.vocab_size
         ids = []
         for _ in range(rng.choice([1, 2, 3, 6, 14])):
             character = rng.choice(self._characters)
@@ -136,7 +136,7 @@ class Family:
                     [*character[:cut], rng.choice(self._special), *character[cut:]],
                 ]
             )
-        return [token_id for token_id in ids if self.model.engine.token(token_id) is not None]
+        return [token_id for token_id in ids if self.model.backend.token(token_id) is not None]
 
     def has_bad_run(self, ids, skip):
         """Whether a run of byte tokens is not UTF-8: the one case in which a stream differs from Decode."""
@@ -145,7 +145,7 @@ class Family:
         skipped = {token.id for token in self.model.added_tokens if token.special and skip}
         runs = [b""]
         for token_id in ids:
-            if byte := re.fullmatch(r"<0x([+\da-fA-F]{2})>", self.model.engine.token(token_id)):
+            if byte := re.fullmatch(r"<0x([+\da-fA-F]{2})>", self.model.backend.token(token_id)):
                 runs[-1] += bytes([int(byte[1], 16)])
             elif token_id not in skipped:
                 runs.append(b"")

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.text.streaming.families import FAMILIES, chunks, family, run
-from tokend.text.engine import pack_ids, view_ids
+from tokend.text.backends.interface import pack_ids, view_ids
 from tokend.text.streaming import step_each
 
 pytestmark = pytest.mark.parametrize("name", FAMILIES)
@@ -34,9 +34,9 @@ def test_pieces_join_to_what_decode_gives(name):
 
 def test_a_sweep_of_the_vocabulary_matches_decode(name):
     f = family(name)
-    size = f.model.engine.vocab_size
+    size = f.model.backend.vocab_size
     sample = [*range(0, size, 1 + size // 4000), *(token.id for token in f.model.added_tokens)]
-    ids = [i for i in sample if f.model.engine.token(i) is not None and not f.has_bad_run([i], False)]
+    ids = [i for i in sample if f.model.backend.token(i) is not None and not f.has_bad_run([i], False)]
     for skip in (False, True):
         assert run(f.open(skip_special_tokens=skip), [view_ids(pack_ids(ids))]) == f.decode(ids, skip)
 
@@ -103,7 +103,7 @@ def test_the_first_stop_to_complete_wins_and_none_of_it_is_sent(name):
 
 def test_step_each_and_checkpoints_agree_with_an_unbroken_sequence(name):
     for rng, f, ids, skip in cases(name, 150):
-        ids.insert(rng.randint(0, len(ids)), f.model.engine.vocab_size + 5)
+        ids.insert(rng.randint(0, len(ids)), f.model.backend.vocab_size + 5)
         options = {
             "skip_special_tokens": skip,
             "stop_strings": random_stops(rng, run(f.open(skip_special_tokens=skip), [ids])),

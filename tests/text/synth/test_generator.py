@@ -10,8 +10,8 @@ import pytest
 
 from tests.tokenizer_files import EVERY_FAMILY, corpus, edited_copy, model, reference
 from tokend.errors import StartupError
-from tokend.text.chat import ChatEncoder, HistoryCache
 from tokend.text.loading import load_model
+from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
 from tokend.text.synth import Generator, Plan, read_corpus
 from tokend.text.tasks import Chat
 

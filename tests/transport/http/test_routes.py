@@ -9,9 +9,9 @@ from tests.serving import Server
 from tests.tokenizer_files import edited_copy, reference
 from tests.transport.http.calling import CHAT, COMPLETION, HI, call, error_of, post
 from tokend.scheduling.limits import Limits
-from tokend.text import json_input
-from tokend.text.engine import view_ids
-from tokend.text.requests import fields as raw_fields
+from tokend.text.backends.interface import view_ids
+from tokend.text.prompts import json_input
+from tokend.text.prompts.apis import fields as raw_fields
 
 TEXT = 'Hello "wörld"\n€ 文字 😀'
 # Prints all that a template is given.

@@ -142,7 +142,7 @@ def test_info(demo_server):
     info = call(demo_server, "GetInfo", pb.GetInfoRequest())
     [demo] = info.models
     assert (demo.name, demo.vocab_size) == ("demo", reference("demo").get_vocab_size())
-    assert (demo.engine, demo.fingerprint) == (model("demo").engine.name, model("demo").fingerprint)
+    assert (demo.engine, demo.fingerprint) == (model("demo").backend.name, model("demo").fingerprint)
     assert demo.special_ids == {"pad_token": 0, "eos_token": 1, "bos_token": 2, "unk_token": 3}
     assert info.limits["max-request-bytes"] == 32 << 20
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from tokend.cli.verify.probes import Probe
-from tokend.text.discrepancies import OTHER_RENDERER
+from tokend.text.loading.discrepancies import OTHER_RENDERER
 
 CONTEXT_TOKENS = 4
 

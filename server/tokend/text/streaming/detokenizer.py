@@ -53,7 +53,7 @@ class Detokenizer:
 
 def _vocabulary_digest(model: Model, chain: Chain) -> bytes:
     """Of all that decides an id's text. Not the fingerprint, since a new template must leave streams open."""
-    tokens = list(map(model.engine.token, range(model.engine.vocab_size)))
+    tokens = list(map(model.backend.token, range(model.backend.vocab_size)))
     added = sorted((token.id, token.special) for token in model.added_tokens)
     parts = [tokens, added, chain.is_byte_level, model.pipeline.get("decoder")]
     return hashlib.sha256(msgspec.msgpack.encode(parts, order="sorted")).digest()[:_DIGEST_BYTES]

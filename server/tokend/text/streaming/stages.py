@@ -12,7 +12,7 @@ from typing import Any
 
 import tokenizers
 
-from tokend.text.byte_level import token_to_bytes
+from tokend.text.backends.byte_level import token_to_bytes
 from tokend.text.spec import Json
 
 REPLACEMENT = "\ufffd"

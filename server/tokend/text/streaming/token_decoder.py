@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from tokend.text.byte_level import bytes_to_token
-from tokend.text.engine import pack_ids
+from tokend.text.backends.byte_level import bytes_to_token
+from tokend.text.backends.interface import pack_ids
 from tokend.text.model import Model
 from tokend.text.streaming.chain import Chain, State
 from tokend.text.streaming.stages import REPLACEMENT
@@ -22,7 +22,7 @@ class TokenDecoder:
         # The text of the ids that leave the chain in its steady state. It fills as ids are met, so the
         # vocabulary bounds it.
         self.steady: dict[int, str] = {}
-        self._engine = model.engine
+        self._backend = model.backend
         self._added = {token.id for token in model.added_tokens if chain.is_byte_level}
         self._skipped = {token.id for token in model.added_tokens if token.special and skip_special_tokens}
 
@@ -58,10 +58,10 @@ class TokenDecoder:
         return self.read(state, ids)
 
     def _token(self, token_id: int) -> str | None:
-        token = self._engine.token(token_id) if 0 <= token_id < self._engine.vocab_size else None
+        token = self._backend.token(token_id) if 0 <= token_id < self._backend.vocab_size else None
         if token and token_id in self._added:
             # A byte-level model takes an added token literally, unless its vocabulary has the token too.
-            [alone] = self._engine.decode([pack_ids([token_id])], skip_special_tokens=False)
+            [alone] = self._backend.decode([pack_ids([token_id])], skip_special_tokens=False)
             return bytes_to_token(alone) if alone == token.encode() else token
         return token
 

@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 from tokend.errors import StartupError
-from tokend.text.engine import view_ids
+from tokend.text.backends.interface import view_ids
 from tokend.text.model import Model
 from tokend.text.synth.formats import encode_without_specials
 

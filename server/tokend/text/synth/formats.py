@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from tokend.errors import RequestError, StartupError
-from tokend.text.chat import ChatEncoder, HistoryCache
-from tokend.text.engine import view_ids
+from tokend.text.backends.interface import view_ids
 from tokend.text.model import Model
+from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
 Messages = list[dict[str, str]]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import median_low
 
 from tokend.errors import StartupError
-from tokend.text.engine import ID_BYTES, pack_ids
+from tokend.text.backends.interface import ID_BYTES, pack_ids
 from tokend.text.model import Model
 from tokend.text.synth.corpus import Corpus
 from tokend.text.synth.formats import PromptFormat, encode_without_specials

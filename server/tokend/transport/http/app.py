@@ -5,8 +5,8 @@ from collections.abc import Callable
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from tokend.errors import OverLimit, RequestError
+from tokend.scheduling.admission import Caller
 from tokend.scheduling.call import Call, Headers
-from tokend.scheduling.door import Caller
 from tokend.scheduling.service import Service
 from tokend.transport.compression import inflate
 from tokend.transport.http.replies import TEXT, BadHttp, Reply, error_reply, to_json

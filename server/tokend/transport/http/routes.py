@@ -9,8 +9,8 @@ from msgspec import Raw, Struct, structs
 from tokend.errors import checked
 from tokend.scheduling import render
 from tokend.scheduling.call import Call
-from tokend.scheduling.service import Served, Service
-from tokend.text.requests.bodies import PARSERS, Addressed, Body, parse_detokenize, parse_tokenize
+from tokend.scheduling.service import ServedModel, Service
+from tokend.text.prompts.apis.bodies import PARSERS, Addressed, Body, parse_detokenize, parse_tokenize
 from tokend.text.spec import Json
 from tokend.text.tasks import Encoded
 from tokend.transport.http.replies import COUNT_TOKENS, json_features, json_ids, json_spans
@@ -128,7 +128,7 @@ async def list_models(service: Service, call: Call, data: bytes) -> Json:
     return {"object": "list", "data": cards}
 
 
-def _select(service: Service, call: Call, body: Addressed) -> Served:
+def _select(service: Service, call: Call, body: Addressed) -> ServedModel:
     return service.select(call, body.model or "", body.fingerprint)
 
 

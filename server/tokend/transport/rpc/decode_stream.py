@@ -3,7 +3,7 @@
 from tokend.scheduling.call import Call
 from tokend.scheduling.sequences import Open, Prefill, SequenceTable, Step, Update
 from tokend.scheduling.service import Service, check_packed
-from tokend.text.engine import view_ids
+from tokend.text.backends.interface import view_ids
 from tokend.transport.rpc import messages
 from tokend.transport.rpc.stream import Channel, Stream
 from tokend_client.proto import wire_pb2 as wire

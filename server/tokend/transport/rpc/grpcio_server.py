@@ -12,8 +12,8 @@ from typing import Any
 import grpc
 
 from tokend.errors import RequestError, Status
+from tokend.scheduling.admission import Caller
 from tokend.scheduling.call import Call, Respond, as_request_error
-from tokend.scheduling.door import Caller
 from tokend.scheduling.limits import KIB, MIB, Limits
 from tokend.transport.rpc.grpcio_tls import credentials
 from tokend.transport.rpc.methods import Method, Methods, StreamHandler, UnaryHandler
@@ -86,7 +86,7 @@ class GrpcioServer(grpc.GenericRpcHandler):
 
     def _unary(self, name: str, handler: UnaryHandler) -> Callable[[bytes, Context], Awaitable[bytes]]:
         async def handle(data: bytes, context: Context) -> bytes:
-            caller = Caller(self._service.door, context.peer())
+            caller = Caller(self._service.admission, context.peer())
             outcomes: asyncio.Queue[bytes | RequestError] = asyncio.Queue()
             try:
                 call = _open(caller, name, context, outcomes.put_nowait)
@@ -112,7 +112,7 @@ class GrpcioServer(grpc.GenericRpcHandler):
 
     def _stream(self, name: str, handler: StreamHandler) -> Callable[[object, Context], Awaitable[None]]:
         async def handle(_requests: object, context: Context) -> None:
-            caller = Caller(self._service.door, context.peer())
+            caller = Caller(self._service.admission, context.peer())
             try:
                 with _open(caller, name, context, None) as opening:
                     await self._methods.serve_stream(handler, opening, _Channel(opening, context))

@@ -15,9 +15,9 @@ from tokend.scheduling import render
 from tokend.scheduling.batch import Job
 from tokend.scheduling.call import Call
 from tokend.scheduling.service import Service
-from tokend.text.json_input import count_values, parse_json
 from tokend.text.model import Model
-from tokend.text.requests.bodies import PARSERS, Body
+from tokend.text.prompts.apis.bodies import PARSERS, Body
+from tokend.text.prompts.json_input import count_values, parse_json
 from tokend.text.tasks import Chat, Encoded, EncodeOptions, OffsetUnit
 from tokend.transport.rpc.fields import has_more_fields_than
 from tokend_client.framing import field_header

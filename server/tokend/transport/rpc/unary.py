@@ -72,10 +72,10 @@ async def get_info(service: Service, call: Call, data: bytes) -> bytes:
         models=[
             wire.ModelInfo(
                 name=model.name,
-                vocab_size=model.engine.vocab_size,
+                vocab_size=model.backend.vocab_size,
                 special_ids=model.special_ids,
-                engine=model.engine.name,
-                engine_reason=model.engine_reason,
+                engine=model.backend.name,
+                engine_reason=model.backend_reason,
                 fingerprint=model.tokenizer_fingerprint,
                 full_fingerprint=model.fingerprint,
                 aliases=model.aliases,
@@ -99,9 +99,9 @@ async def get_info(service: Service, call: Call, data: bytes) -> bytes:
 async def get_vocabulary(service: Service, call: Call, data: bytes) -> bytes:
     request = messages.parse(wire.GetVocabularyRequest, data)
     model = service.select(call, request.model, request.fingerprint).model
-    ids = range(request.first_id, model.engine.vocab_size)[:_PAGE_TOKENS]
+    ids = range(request.first_id, model.backend.vocab_size)[:_PAGE_TOKENS]
     added = model.vocabulary.added  # The engine would spell these as normalized.
-    tokens = [added[each].content if each in added else model.engine.token(each) or "" for each in ids]
+    tokens = [added[each].content if each in added else model.backend.token(each) or "" for each in ids]
     reply = wire.GetVocabularyResponse(tokens=tokens)
     if request.first_id == 0:
         derived = {

@@ -167,7 +167,7 @@ class Http2Connection(Connection):
 
     def _parse(self, data: bytes) -> None:
         """A read can hold thousands of calls. A turn of the loop takes a few, so others get theirs."""
-        loop, most = self.service.door.loop, len(self._rpcs) + _CALLS_PER_TURN
+        loop, most = self.service.admission.loop, len(self._rpcs) + _CALLS_PER_TURN
         self._will_flush = True
         for start in range(0, len(data), _PARSE_BYTES):
             if self._is_lingering or self.transport.is_closing():
@@ -267,7 +267,7 @@ class Http2Connection(Connection):
     def _flush_soon(self) -> None:
         if not self._will_flush:
             self._will_flush = True
-            self.service.door.loop.call_soon(self._flush)
+            self.service.admission.loop.call_soon(self._flush)
 
     def _write(self) -> None:
         transport = self.transport

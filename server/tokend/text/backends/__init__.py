@@ -1,0 +1,1 @@
+"""Text to ids and back: the kernel, or the `tokenizers` library. Start at interface.py."""

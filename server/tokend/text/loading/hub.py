@@ -1,0 +1,84 @@
+"""Fetches a model's files from the Hub, all of one commit, or fails.
+
+Only the commit's file listing proves that a file is absent. The Hub client caches that listing, so a
+warm cache needs no /api/ call. Without it, `snapshot_download` would return a partial cache in silence.
+"""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from huggingface_hub import (
+    errors,
+    get_cached_repo_tree,
+    hf_hub_download,
+    is_offline_mode,
+    list_repo_files,
+    snapshot_download,
+)
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from tokend.errors import StartupError
+from tokend.text.loading.sources import CONVERT, PATTERNS
+from tokend.text.spec import MODEL_CONFIGS, TOKENIZER
+
+
+def download(repo: str, revision: str | None) -> tuple[Path, list[str]]:
+    """The snapshot's folder, and the names of all the repository's files."""
+    disable_progress_bars()
+    try:
+        # First on its own: a snapshot hides why a file is missing.
+        folder = Path(hf_hub_download(repo, TOKENIZER, revision=revision)).parent
+        commit = folder.name
+        cached = _cached_listing(repo, commit)
+        listing = cached or list_repo_files(repo, revision=commit)
+        if not cached or (_missing(folder, listing) and not is_offline_mode()):
+            # This also caches the listing.
+            snapshot_download(repo, revision=commit, allow_patterns=list(PATTERNS))
+    except Exception as error:  # The Hub client lets its HTTP library's errors through.
+        raise StartupError(f"{repo} {_explain(error, repo, revision)}") from None
+
+    missing = _missing(folder, listing)
+    # Older versions fetched no model configs. An offline cache that one filled serves, with a warning.
+    if missing and not (is_offline_mode() and set(missing) <= set(MODEL_CONFIGS)):
+        raise StartupError(
+            f"the Hub cache lacks {', '.join(missing)} of {repo}; "
+            "start once with the Hub in reach and without HF_HUB_OFFLINE"
+        )
+    return folder, listing
+
+
+def _cached_listing(repo: str, commit: str) -> list[str]:
+    try:
+        return [file.path for file in get_cached_repo_tree(repo, revision=commit)]
+    except errors.CachedRepoTreeNotFoundError:
+        return []
+
+
+def _missing(folder: Path, listing: Sequence[str]) -> list[str]:
+    wanted = (name for name in listing if any(fnmatchcase(name, pattern) for pattern in PATTERNS))
+    return [name for name in wanted if not (folder / name).exists()]
+
+
+def _explain(error: Exception, repo: str, revision: str | None) -> str:
+    match error:
+        case errors.GatedRepoError():
+            return f"is gated; accept its licence at huggingface.co/{repo} and set HF_TOKEN"
+        case errors.RevisionNotFoundError():
+            return f"has no revision '{revision}'; name a branch, tag or commit after the '@'"
+        case errors.RepositoryNotFoundError():
+            return (
+                "is neither a local path nor on the Hub; check the spelling, or set HF_TOKEN if it is private"
+            )
+        case errors.RemoteEntryNotFoundError() if error.response.url.path.endswith(f"/{TOKENIZER}"):
+            return f"has no {TOKENIZER} on the Hub; {CONVERT}"
+    if is_offline_mode():
+        return (
+            "is not a local path, and the Hub cache is not known to hold all its files; "
+            "start once without HF_HUB_OFFLINE, or serve a local folder, such as the cached snapshot"
+        )
+    reason = str(error.__cause__ or error).strip().partition("\n")[0][:120]
+    return (
+        f"is not a local path and could not be fetched whole from the Hub ({reason}); "
+        "check the spelling, the network and HF_TOKEN, try again, or serve a local folder"
+    )

@@ -1,0 +1,139 @@
+"""Finds a model's tokenizer files, in a folder or on the Hub, and reads them."""
+
+import codecs
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokend.errors import StartupError
+from tokend.text.spec import ADDED_TOKENS, CONFIG, MODEL_CONFIGS, SPECIAL_TOKENS, TOKENIZER
+
+DEMO = "demo"
+
+_DEMO_FOLDER = Path(__file__).parents[2] / "demo"
+_SIDE_FILES = (
+    CONFIG,
+    ADDED_TOKENS,
+    SPECIAL_TOKENS,
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    *MODEL_CONFIGS,
+)
+PATTERNS = (TOKENIZER, *_SIDE_FILES)
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
+CONVERT = "convert it with transformers: AutoTokenizer.from_pretrained(SOURCE).save_pretrained(FOLDER)"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A `[NAME=]SOURCE` argument."""
+
+    name: str
+    location: str
+
+    @classmethod
+    def parse(cls, argument: str) -> "Source":
+        name, equals, location = argument.partition("=")
+        if not equals or Path(argument).exists():
+            return cls(_default_name(argument) or "model", argument)
+        if not name or not location:
+            raise StartupError(f"'{argument}' is not NAME=SOURCE; write something on both sides of the '='")
+        return cls(name, location)
+
+
+def read_files(location: str) -> dict[str, bytes]:
+    """The tokenizer and its side files by relative name, as UTF-8 with LF line ends."""
+    return read_source(location)[0]
+
+
+def read_source(location: str) -> tuple[dict[str, bytes], frozenset[str]]:
+    """What `read_files` gives, and the names of all the model's files, weights included."""
+    tokenizer, hub_listing = _locate(location)
+    folder = tokenizer.parent
+    files = {TOKENIZER: read_text_file(tokenizer)}
+    for path in _side_files(folder):
+        files[path.relative_to(folder).as_posix()] = read_text_file(path)
+    return files, frozenset(hub_listing or (path.name for path in folder.glob("*")))
+
+
+def local_files(location: str) -> list[Path]:
+    """The paths that `read_files` would read now. A model on the Hub has none, nor has the demo."""
+    path = _path_of(location)
+    try:
+        tokenizer = path / TOKENIZER if path.is_dir() else path
+        return [tokenizer, *_side_files(tokenizer.parent)] if tokenizer.is_file() else []
+    except OSError:
+        return []
+
+
+def _side_files(folder: Path) -> list[Path]:
+    return [path for pattern in _SIDE_FILES for path in sorted(folder.glob(pattern))]
+
+
+def read_text_file(path: Path) -> bytes:
+    """The same bytes whichever editor or Git setting saved the file."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise StartupError(
+            f"cannot read {path}: {error.strerror}; check the path and its permissions"
+        ) from None
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        content = content.decode("utf-16", errors="replace").encode()
+    content = content.removeprefix(codecs.BOM_UTF8)
+    if content.startswith(b"version https://git-lfs"):
+        raise StartupError(
+            f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository"
+        )
+    if b"\r" in content:
+        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return content
+
+
+def _path_of(location: str) -> Path:
+    """Not `Path.expanduser`, which raises for an unknown user."""
+    return Path(os.path.expanduser(location))
+
+
+def _default_name(location: str) -> str:
+    path = _path_of(location)
+    if not path.exists():
+        return location.partition("@")[0]
+    path = path.absolute() if path.name not in ("", "..") else path.resolve()
+    if path.is_dir():
+        return path.name
+    return path.parent.name if path.name == TOKENIZER else path.stem
+
+
+def _locate(location: str) -> tuple[Path, list[str]]:
+    """The tokenizer's path and, for a model on the Hub, the names of the repository's files."""
+    path = _path_of(location)
+    if location == DEMO and not (path / TOKENIZER).exists():
+        return _DEMO_FOLDER / TOKENIZER, []
+    if path.is_file():
+        if path.suffix == ".model":
+            raise StartupError(f"{path} is a SentencePiece model, and tokend needs a {TOKENIZER}; {CONVERT}")
+        return path, []
+    if path.is_dir():
+        return _tokenizer_in(path), []
+    hub_id = _HUB_ID.fullmatch(location)
+    if hub_id is None or location.endswith(".json"):
+        raise StartupError(
+            f"{location} does not exist; give a folder, a {TOKENIZER} or a Hub id such as org/model"
+        )
+    # Imported here, since it is slow and a server that reads folders never needs it.
+    from tokend.text.loading.hub import download
+
+    folder, listing = download(hub_id["repo"], hub_id["revision"])
+    return folder / TOKENIZER, listing
+
+
+def _tokenizer_in(folder: Path) -> Path:
+    if (folder / TOKENIZER).exists():
+        return folder / TOKENIZER
+    if any(folder.glob("*.model")):
+        found = min(folder.glob("*.model")).name
+        raise StartupError(f"the folder {folder} has {found} but no {TOKENIZER}; {CONVERT}")
+    raise StartupError(f"the folder {folder} has no {TOKENIZER}; name one that has, or {CONVERT}")

@@ -1,0 +1,1 @@
+"""A request in, the ids that the engine would use out."""

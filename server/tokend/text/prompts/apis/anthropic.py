@@ -1,0 +1,205 @@
+"""Reads a request of Anthropic's Messages API."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from msgspec import Struct, structs
+
+from tokend.errors import BadField
+from tokend.text.prompts.apis.bodies import Messages
+from tokend.text.prompts.apis.conversation import (
+    BILLING_LINE,
+    Conversation,
+    Function,
+    Message,
+    Tool,
+    read_template_args,
+)
+from tokend.text.prompts.apis.fields import Limits, check_length, convert, parse_field
+from tokend.text.prompts.images.parts import LocatedPart, is_data_url
+from tokend.text.spec import Json
+
+
+class _Tool(Struct, gc=False):
+    name: str
+    input_schema: Json
+    # Anthropic's own tools, such as web search, have another type and no schema.
+    type: Literal["custom"] | None = None
+    description: str | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+
+class _ToolChange(Struct, gc=False):
+    name: str = ""
+    definition: _Tool | None = None
+
+
+class _MayBeImage(Struct, kw_only=True, gc=False):
+    source: Json | None = None
+    # tokend's own, for an image at a URL.
+    width: Any = None
+    height: Any = None
+    uuid: Any = None
+
+
+class _ResultBlock(_MayBeImage, gc=False):
+    type: str = ""
+    text: str = ""
+    tool_name: str | None = None
+    name: str | None = None
+
+
+class _Block(_MayBeImage, gc=False):
+    type: Literal[
+        "text",
+        "image",
+        "thinking",
+        "redacted_thinking",
+        "tool_use",
+        "tool_result",
+        "tool_reference",
+        "tool_addition",
+        "tool_removal",
+    ]
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Json | None = None
+    tool_use_id: str | None = None
+    content: str | list[Json] | None = None
+    tool: _ToolChange | None = None
+
+
+class _Turn(Struct, gc=False):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Block]
+
+
+_TURNS, _SYSTEM, _TOOLS = list[_Turn], str | list[_Block] | None, list[_Tool] | None
+
+
+def read_messages(
+    body: Messages, limits: Limits, needs_system_first: Callable[[], bool], lowest_effort: Callable[[], str]
+) -> Conversation:
+    """The two functions ask about the model, which takes sample renders the first time."""
+    turns: list[_Turn] = parse_field(body.messages, "messages", _TURNS, limits)
+    limits.check("max_chat_messages", len(turns), "a chat of {} messages")
+    given_system = parse_field(body.system, "system", _SYSTEM, limits) or ""
+    system = given_system if isinstance(given_system, str) else _system_text(given_system)
+    tools = _current_tools(parse_field(body.tools, "tools", _TOOLS, limits), turns)
+    messages: list[Message] = []
+    moved: list[str] = []
+    for index, turn in enumerate(turns):
+        if turn.role != "system":
+            messages += _messages_of(turn, f"messages[{index}]")
+        elif (text := _system_text(turn.content)) and needs_system_first():
+            moved.append(text)
+        elif text:
+            messages.append(Message("system", text))
+    if system or moved:
+        messages.insert(0, Message("system", "".join([system, *moved])))
+    check_length(messages, "messages", limits)
+    effort: str | None = body.output_config.effort if body.output_config else None
+    if body.thinking and body.thinking.type in ("disabled", "between_tools"):
+        effort = lowest_effort()
+    return Conversation(
+        messages,
+        None if tools is None else list(map(_as_function, tools)),
+        reasoning_effort=effort,
+        template_args=read_template_args(body.chat_template_kwargs, limits),
+    )
+
+
+def _system_text(content: str | list[_Block]) -> str:
+    texts = [content] if isinstance(content, str) else [b.text or "" for b in content if b.type == "text"]
+    return "".join(text for text in texts if not text.startswith(BILLING_LINE))
+
+
+def _messages_of(turn: _Turn, where: str) -> Iterator[Message]:
+    """A user's tool results become messages of their own, before the rest of the turn."""
+    if isinstance(turn.content, str):
+        yield Message(turn.role, turn.content)
+        return
+    parts: list[Json] = []
+    calls: list[Json] = []
+    thoughts: list[str] = []
+    for index, block in enumerate(turn.content):
+        if block.type == "text" and block.text:
+            parts.append({"type": "text", "text": block.text})
+        elif block.type == "image" and block.source:
+            parts.append(_image_part(block, f"{where}.content[{index}]"))
+        elif block.type == "thinking" and block.thinking is not None:
+            thoughts.append(block.thinking)
+        elif block.type == "tool_use":
+            function = {"arguments": block.input or {}, "name": block.name or ""}
+            calls.append(
+                {"id": block.id or f"call_{time.time():.0f}", "function": function, "type": "function"}
+            )
+        elif block.type == "tool_result" and turn.role == "user":
+            yield from _tool_result(block, f"{where}.content[{index}].content")
+        elif block.type == "tool_result":
+            parts.append({"type": "text", "text": f"Tool result: {block.content or ''}"})
+    if parts or turn.role == "assistant":
+        content = parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else [*parts] or None
+        yield Message(turn.role, content, "".join(thoughts) if thoughts else None, tool_calls=calls)
+
+
+def _tool_result(result: _Block, where: str) -> Iterator[Message]:
+    blocks: list[_ResultBlock] = []
+    if isinstance(result.content, list):
+        blocks = convert(result.content, where, list[_ResultBlock])
+        text = "\n".join(block.text for block in blocks if block.type == "text")
+    else:
+        text = result.content or ""
+    names = [block.tool_name or block.name for block in blocks if block.type == "tool_reference"]
+    parts: list[str | Json] = [{"type": "tool_reference", "name": name} for name in names if name]
+    if parts and text:
+        parts.append({"type": "text", "text": text})
+    yield Message("tool", parts or text, tool_call_id=result.tool_use_id or "")
+    if images := [
+        _image_part(each, f"{where}[{at}]") for at, each in enumerate(blocks) if each.type == "image"
+    ]:
+        yield Message("user", [*images])
+
+
+def _image_part(block: _MayBeImage, where: str) -> Json:
+    source = block.source or {}
+    url = str(source.get("url")) if source.get("type") == "url" else f"data:;base64,{source.get('data', '')}"
+    part = LocatedPart({"type": "image_url", "image_url": url}, where)
+    # vLLM reads no uuid in this API, so a file that is here is always hashed.
+    if not is_data_url(url):
+        part.update(width=block.width, height=block.height, uuid=block.uuid)
+    return part
+
+
+def _current_tools(declared: list[_Tool] | None, turns: list[_Turn]) -> list[_Tool] | None:
+    """The tools after the additions and removals that system turns make."""
+    changes = [
+        (block.type == "tool_addition", block.tool)
+        for turn in turns
+        if turn.role == "system" and isinstance(turn.content, list)
+        for block in turn.content
+        if block.type in ("tool_addition", "tool_removal") and block.tool
+    ]
+    if not changes:
+        return declared
+    tools = {tool.name: tool for tool in declared or ()}
+    is_offered: dict[str, bool] = {}
+    for adds, change in changes:
+        name = change.definition.name if change.definition else change.name
+        if change.definition:
+            tools[name] = change.definition
+        elif name not in tools:
+            raise BadField("messages", f"add or remove the tool {name[:100]!r}; declare it in tools")
+        elif adds:
+            tools[name] = structs.replace(tools[name], defer_loading=None)
+        is_offered[name] = adds
+    return [tool for name, tool in tools.items() if is_offered.get(name, True)]
+
+
+def _as_function(tool: _Tool) -> Tool:
+    tool.input_schema.setdefault("type", "object")
+    return Tool(Function(tool.name, tool.description, tool.input_schema, tool.strict, tool.defer_loading))

@@ -1,0 +1,235 @@
+"""The top level of each API's request: the fields that decide ids, and those that a reply repeats.
+
+Any other field is skipped, and never built. Fields that can hold many values stay `Raw`, for
+fields.py to parse within the limits, off the event loop.
+"""
+
+import codecs
+import re
+from collections.abc import Callable
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from tokend.errors import BadField, InvalidInput, OverLimit
+from tokend.text.model import Model
+from tokend.text.prompts.apis.fields import ABSENT, Limits, is_set
+from tokend.text.prompts.json_input import parse_json
+from tokend.text.prompts.renderers.harmony.controls import uses_harmony
+from tokend.text.tasks import EncodeOptions
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_Label = Annotated[str, Meta(max_length=1024)]
+_FIELD_IN_ERROR = re.compile(r"(?:at `\$\.|required field `)(\w+)")
+
+
+class Addressed(Struct, gc=False):
+    model: str | None = None
+    # tokend's own, as in gRPC.
+    fingerprint: str = ""
+
+
+class Detokenize(Addressed, gc=False):
+    tokens: Raw = ABSENT
+
+
+class Body(Addressed, gc=False):
+    # tokend's own, as in gRPC.
+    escape_content: bool | None = None
+    fit_tokens: Annotated[int, Meta(ge=0)] | None = None
+    # Only to be repeated in the reply.
+    request_id: _Label | None = None
+    cache_salt: _Label | None = None
+    stream: bool | None = None
+    priority: int | None = None
+
+    def options(self, model: Model) -> EncodeOptions:
+        return EncodeOptions(add_special_tokens=False)
+
+
+class _Truncatable(Body, gc=False):
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    return_token_offsets: bool | None = None
+
+    def _options(self, model: Model, add_special_tokens: bool) -> EncodeOptions:
+        keep, side = self.truncate_prompt_tokens, self.truncation_side
+        if keep == 0:
+            raise BadField("truncate_prompt_tokens", "would leave no ids; make it 1 or more")
+        return EncodeOptions(
+            add_special_tokens if self.add_special_tokens is None else self.add_special_tokens,
+            max_tokens=_longest_prompt(model, "truncate_prompt_tokens") if keep == -1 else keep,
+            truncation_side=side or "left",
+            # With no side named, vLLM leaves it to the tokenizer, which spares the special tokens.
+            truncation="slice" if side else "tokenizer",
+            offsets="chars" if self.return_token_offsets else None,
+        )
+
+
+class Completions(_Truncatable, gc=False):
+    suffix: Raw = ABSENT
+    prompt_embeds: Raw = ABSENT
+
+    def options(self, model: Model) -> EncodeOptions:
+        _refuse_fit(self)
+        if self.suffix or self.prompt_embeds:
+            for name in filter(lambda name: is_set(getattr(self, name)), ("suffix", "prompt_embeds")):
+                raise BadField(name, "is not supported, since only the engine knows its ids; send it there")
+        return self._options(model, add_special_tokens=True)
+
+
+class OnePrompt(Completions, kw_only=True, gc=False):
+    """The usual request, which needs no second look at its JSON."""
+
+    prompt: str
+
+
+class ManyPrompts(Completions, gc=False):
+    """Texts, ids, or lists of ids."""
+
+    prompt: Raw = ABSENT
+
+
+class _KvTransfer(Struct, gc=False):
+    prompt_token_ids: Raw = ABSENT
+
+
+class ChatCompletions(_Truncatable, gc=False):
+    messages: Raw = ABSENT
+    tools: Raw = ABSENT
+    documents: Raw = ABSENT
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: Effort | None = None
+    chat_template: Raw = ABSENT
+    chat_template_kwargs: Raw = ABSENT
+    mm_processor_kwargs: Raw = ABSENT
+    media_io_kwargs: Raw = ABSENT
+    kv_transfer_params: _KvTransfer | None = None
+
+    def options(self, model: Model) -> EncodeOptions:
+        _refuse_given_ids(self.kv_transfer_params)
+        if self.truncate_prompt_tokens is not None and uses_harmony(model):
+            # vLLM overlooks the field there.
+            self.truncate_prompt_tokens = None
+        return self._options(model, add_special_tokens=False)
+
+
+class Tokenize(ChatCompletions, gc=False):
+    """A prompt or a chat, which is never truncated."""
+
+    prompt: str | None = None
+    return_token_strs: bool | None = None
+
+    def options(self, model: Model) -> EncodeOptions:
+        if is_set(self.messages) == (has_prompt := self.prompt is not None):
+            fault = "and messages are both given; send one" if has_prompt else "or messages must be given"
+            raise BadField("prompt", fault)
+        if has_prompt:
+            _refuse_fit(self)
+        add_special_tokens = has_prompt if self.add_special_tokens is None else self.add_special_tokens
+        return EncodeOptions(add_special_tokens, return_tokens=bool(self.return_token_strs))
+
+
+class _Thinking(Struct, gc=False):
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+
+
+class _WithEffort(Struct, gc=False):
+    effort: Effort | None = None
+
+
+class Messages(Body, gc=False):
+    system: Raw = ABSENT
+    messages: Raw = ABSENT
+    tools: Raw = ABSENT
+    thinking: _Thinking | None = None
+    output_config: _WithEffort | None = None
+    chat_template_kwargs: Raw = ABSENT
+    kv_transfer_params: _KvTransfer | None = None
+
+    def options(self, model: Model) -> EncodeOptions:
+        _refuse_given_ids(self.kv_transfer_params)
+        return super().options(model)
+
+
+class Responses(Body, gc=False):
+    instructions: str | None = None
+    input: Raw = ABSENT
+    tools: Raw = ABSENT
+    reasoning: _WithEffort | None = None
+    chat_template_kwargs: Raw = ABSENT
+    mm_processor_kwargs: Raw = ABSENT
+    media_io_kwargs: Raw = ABSENT
+    truncation: Literal["auto", "disabled"] | None = "disabled"
+    # Only to be refused.
+    previous_response_id: Raw = ABSENT
+    previous_input_messages: Raw = ABSENT
+    conversation: Raw = ABSENT
+    prompt: Raw = ABSENT
+
+    def options(self, model: Model) -> EncodeOptions:
+        for name in ("previous_response_id", "previous_input_messages", "conversation", "prompt"):
+            if is_set(getattr(self, name)):
+                raise BadField(name, "stands for stored state, and tokend has none; put it all in input")
+        keep = None if self.truncation == "disabled" else _longest_prompt(model, "truncation")
+        # For this API alone vLLM adds them, even after a template that has written its own BOS.
+        return EncodeOptions(add_special_tokens=True, max_tokens=keep, truncation_side="left")
+
+
+def _longest_prompt(model: Model, field: str) -> int:
+    if model.max_length is None:
+        raise BadField(field, "asks to fit the context length, which the model's configs do not state")
+    # vLLM leaves room for one id of output.
+    return model.max_length - 1
+
+
+def _refuse_fit(body: Body) -> None:
+    if body.fit_tokens is not None:
+        raise BadField("fit_tokens", "drops a chat's turns, and a prompt has none; truncate it instead")
+
+
+def _refuse_given_ids(transfer: _KvTransfer | None) -> None:
+    if transfer and is_set(transfer.prompt_token_ids):
+        raise BadField("kv_transfer_params", "cannot hold prompt_token_ids in place of the chat; remove them")
+
+
+B = TypeVar("B", bound=Addressed, covariant=True)
+Parser = Callable[[bytes, Limits], B]
+
+
+def _parser(usual: type[B], otherwise: "Parser[B] | None" = None) -> Parser[B]:
+    # Not strict: like vLLM, it takes "true" for true.
+    decode = msgspec.json.Decoder(usual, strict=False).decode
+
+    def parse(data: bytes, limits: Limits) -> B:
+        try:
+            return decode(data.removeprefix(codecs.BOM_UTF8))
+        except msgspec.ValidationError as error:
+            if otherwise:
+                return otherwise(data, limits)
+            if field := _FIELD_IN_ERROR.search(str(error)):
+                raise BadField(field[1], f"is missing or wrong ({error})") from None
+            raise InvalidInput(f"the request must be a JSON object ({error})") from None
+        except RecursionError:
+            raise OverLimit("the nesting of the request", limits.max_json_depth, "--max-json-depth") from None
+        except ValueError as error:
+            # It names the fault better, but builds every value before it.
+            if len(data) <= limits.max_json_values:
+                parse_json(data, "the request", limits.max_json_depth)
+            raise InvalidInput(f"the request is not valid JSON in UTF-8 ({error})") from None
+
+    return parse
+
+
+parse_tokenize = _parser(Tokenize)
+parse_detokenize = _parser(Detokenize)
+# By the name of the API.
+PARSERS: dict[str, Parser[Body]] = {
+    "chat": _parser(ChatCompletions),
+    "completions": _parser(OnePrompt, otherwise=_parser(ManyPrompts)),
+    "messages": _parser(Messages),
+    "responses": _parser(Responses),
+}

@@ -1,0 +1,175 @@
+"""Reads a request of OpenAI's Responses API."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tokend.errors import BadField
+from tokend.text.prompts.apis.bodies import Responses
+from tokend.text.prompts.apis.conversation import Conversation, Message, read_template_args
+from tokend.text.prompts.apis.fields import Limits, check_length, parse_field
+from tokend.text.prompts.apis.response_tools import (
+    SEARCH_NAME,
+    ResponseTool,
+    as_functions,
+    qualified_name,
+    search_result,
+    with_additions,
+)
+from tokend.text.prompts.images.parts import LocatedPart, is_image
+from tokend.text.spec import Json
+
+
+class Item(Struct, gc=False):
+    type: Literal[
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+        "tool_search_call",
+        "tool_search_output",
+        "additional_tools",
+        "item_reference",
+    ] = "message"
+    id: str | None = None
+    status: str | None = None
+    role: str | None = None
+    content: str | list[str | Json] | None = None
+    summary: list[str | Json] | None = None
+    encrypted_content: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: Any = None
+    input: str | None = None
+    output: str | list[str | Json] | None = None
+    tools: list[ResponseTool] | None = None
+
+
+class Input(Struct, gc=False):
+    """Harmony renders the items themselves. For a template, they become a conversation."""
+
+    instructions: str | None
+    items: list[Item]
+    tools: list[ResponseTool]
+    reasoning_effort: str | None
+    template_args: Json
+
+
+_ITEMS, _TOOLS = str | list[Item], list[ResponseTool] | None
+
+
+def read_input(body: Responses, limits: Limits) -> Input:
+    given: str | list[Item] = parse_field(body.input, "input", _ITEMS, limits)
+    items = [Item(role="user", content=given)] if isinstance(given, str) else given
+    if items or not body.instructions:
+        check_length(items, "input", limits)
+    for index, item in enumerate(items):
+        if item.type == "item_reference":
+            raise BadField("input", "is an item_reference, to stored state; send the item", f"input[{index}]")
+        if item.type == "message" and item.role is None:
+            raise BadField("input", "has neither a type nor a role; give it one", f"input[{index}]")
+        for key, parts in (("content", item.content), ("output", item.output)):
+            if isinstance(parts, list):
+                _locate_images(parts, f"input[{index}].{key}")
+    additions = [tool for item in items if item.type == "additional_tools" for tool in item.tools or ()]
+    return Input(
+        body.instructions,
+        [item for item in items if item.type != "additional_tools"],
+        with_additions(parse_field(body.tools, "tools", _TOOLS, limits) or [], additions),
+        body.reasoning.effort if body.reasoning else None,
+        read_template_args(body.chat_template_kwargs, limits),
+    )
+
+
+def as_conversation(given: Input, prints_references: Callable[[], bool]) -> Conversation:
+    """`prints_references` tells whether the template looks up the tools that a search has found."""
+    tools = as_functions(given.tools) if given.tools else None
+    referable = frozenset(tool.function.name for tool in tools) if tools and prints_references() else None
+    _pair_searches(given.items)
+    messages = [Message("system", given.instructions)] if given.instructions else []
+    for item in given.items:
+        _add(item, messages, referable or frozenset())
+    if not messages:
+        raise BadField("input", "must have at least one message")
+    last = given.items[-1] if given.items else Item()
+    continues = last.type in ("message", "reasoning") and last.status in ("in_progress", "incomplete")
+    return Conversation(
+        messages,
+        tools,
+        add_generation_prompt=not continues,
+        continue_final_message=continues,
+        reasoning_effort=given.reasoning_effort,
+        template_args=given.template_args,
+        keeps_unset_args=True,
+    )
+
+
+def _locate_images(parts: list[str | Json], where: str) -> None:
+    for index, part in enumerate(parts):
+        if isinstance(part, dict) and is_image(part):
+            parts[index] = LocatedPart(part, f"{where}[{index}]")
+
+
+def _add(item: Item, messages: list[Message], referable: frozenset[str]) -> None:
+    match item.type:
+        case "message" if item.role == "assistant":
+            _assistant_lacking("content", messages).content = _first_text(item.content)
+        case "message":
+            messages.append(Message(item.role or "", item.content, name=item.name))
+        case "reasoning" if item.encrypted_content:
+            raise BadField("input", "has encrypted_content, which only its maker can read; send the text")
+        case "reasoning":
+            _assistant_lacking("reasoning", messages).reasoning = _first_text(item.content or item.summary)
+        case "function_call":
+            _add_call(item, qualified_name(item.namespace, item.name or ""), item.arguments, messages)
+        case "custom_tool_call":
+            _add_call(item, item.name or "", {"input": item.input or ""}, messages)
+        case "tool_search_call":
+            _add_call(item, SEARCH_NAME, item.arguments, messages)
+        case "tool_search_output":
+            content = search_result(item.tools or [], referable)
+            messages.append(Message("tool", content, tool_call_id=item.call_id))
+        case _:
+            messages.append(Message("tool", item.output, tool_call_id=item.call_id))
+
+
+def _assistant_lacking(key: str | None, messages: list[Message]) -> Message:
+    """An assistant's neighbouring items make one message, until one would replace another."""
+    if not messages or messages[-1].role != "assistant" or (key and getattr(messages[-1], key) is not None):
+        messages.append(Message("assistant"))
+    return messages[-1]
+
+
+def _add_call(item: Item, name: str, arguments: Any, messages: list[Message]) -> None:
+    message = _assistant_lacking(None, messages)
+    if message.tool_calls is None:
+        message.tool_calls = []
+    function = {"name": name, "arguments": arguments}
+    message.tool_calls.append({"id": item.call_id, "function": function, "type": "function"})
+
+
+def _first_text(content: str | list[str | Json] | None) -> str:
+    """vLLM reads no further than the first part of an assistant's message or reasoning."""
+    first = content[0] if content and isinstance(content, list) else content or ""
+    text = first.get("text", "") if isinstance(first, dict) else first
+    if not isinstance(text, str):
+        raise BadField("input", "has a part whose text is not a string; make it one")
+    return text
+
+
+def _pair_searches(items: list[Item]) -> None:
+    """A search's output that names no call belongs to the oldest call that has none."""
+    answered = {item.call_id for item in items if item.type == "tool_search_output"}
+    waiting: deque[str | None] = deque()
+    for item in items:
+        if item.type == "tool_search_call":
+            item.call_id = item.call_id or item.id or ""
+            if item.call_id not in answered:
+                waiting.append(item.call_id)
+        elif item.type == "tool_search_output" and item.call_id is None:
+            item.call_id = waiting.popleft() if waiting else item.id

@@ -1,0 +1,103 @@
+"""What a family of models must say about its images, and how processor kwargs change that."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Self
+
+import msgspec
+import numpy as np
+
+from tokend.errors import InvalidInput, checked
+from tokend.text.backends.interface import Backend
+from tokend.text.prompts.images.expansion import Expansion, Ids
+from tokend.text.spec import Json
+
+Positive = Annotated[int, msgspec.Meta(gt=0, lt=1 << 40)]
+# vLLM leaves these out of all that it does with an image.
+OTHER_MEDIA_KWARGS = ("videos_kwargs", "audio_kwargs")
+
+
+@dataclass(frozen=True)
+class Files:
+    """What a family is built from."""
+
+    image_processor: Json
+    processor: Json
+    model: Json
+    backend: Backend
+
+
+@dataclass(frozen=True)
+class Family(ABC):
+    # As the processor config and config.json name them.
+    image_processor_type: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]]
+    # The type of each processor kwarg that is implemented. Each sets the field of its name.
+    kwarg_types: ClassVar[dict[str, Any]]
+    # What stands for an image in a message, for a template that takes only strings.
+    placeholder: ClassVar[str]
+
+    # The id that an image's ids replace.
+    placeholder_id: int
+    # The one among them that receives an embedding, or None if all do.
+    embed_id: int | None
+
+    @classmethod
+    @abstractmethod
+    def load(cls, files: Files) -> Self: ...
+
+    @abstractmethod
+    def count(self, width: int, height: int) -> int:
+        """The embeddings of an image of this size. Raises InvalidInput with the end of a sentence."""
+
+    @property
+    @abstractmethod
+    def highest_count(self) -> int: ...
+
+    @abstractmethod
+    def ids(self, count: int) -> Ids:
+        """All that replaces the placeholder of an image with this many embeddings."""
+
+    def after_expansion(self, prompt: Expansion) -> None:  # noqa: B027 (most families need nothing)
+        """Changes the prompt once every image is in it."""
+
+    def with_kwargs(self, kwargs: Json) -> Self:
+        """Those inside `images_kwargs` win over the others, as in vLLM."""
+        skipped = ("images_kwargs", *OTHER_MEDIA_KWARGS)
+        shared = {name: value for name, value in kwargs.items() if value is not None and name not in skipped}
+        scoped = _converted("images_kwargs", kwargs.get("images_kwargs", {}), Json)
+        return self._with(self._checked(shared))._with(self._checked(scoped))
+
+    def _with(self, kwargs: Json) -> Self:
+        return replace(self, **kwargs)
+
+    def _checked(self, kwargs: Json) -> Json:
+        for name in kwargs.keys() - self.kwarg_types.keys():
+            raise InvalidInput(
+                f"has {name[:40]!r}, which tokend does not implement for this model; "
+                f"remove it, or use only {', '.join(self.kwarg_types)}"
+            )
+        return {name: _converted(name, value, self.kwarg_types[name]) for name, value in kwargs.items()}
+
+
+def setting(config: Any, name: str, default: int) -> int:
+    value = config.get(name) if isinstance(config, dict) else None
+    return default if value is None else int(_converted(name, value, Positive))
+
+
+def ids_of(text: str, backend: Backend) -> Ids:
+    [ids] = backend.encode([text.encode()], add_special_tokens=False, split_special_tokens=False)
+    return np.frombuffer(checked(ids), np.uint32)
+
+
+def id_of(token: str, backend: Backend) -> int:
+    if len(ids := ids_of(token, backend)) != 1:
+        raise InvalidInput(f"needs the token {token!r}, which the tokenizer lacks")
+    return int(ids[0])
+
+
+def _converted(name: str, value: Any, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(f"has a wrong {name} ({str(error)[:200]})") from None

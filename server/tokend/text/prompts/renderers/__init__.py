@@ -1,0 +1,1 @@
+"""The ways in which a chat becomes a prompt."""

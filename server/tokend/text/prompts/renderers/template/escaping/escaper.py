@@ -1,0 +1,138 @@
+"""Content escaping: only the template's own control tokens get their ids. The text does not change.
+
+Engines cannot be told to overlook a token that is not special. So the prompt is cut in the middle of
+each marker that came from the caller, and the pieces are encoded apart. The ids are then checked, since
+a normalizer or the vocabulary itself could still make a control token out of other text.
+"""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokend.errors import InvalidInput
+from tokend.text.model import Model
+from tokend.text.prompts.renderers.template.escaping.controls import control_tokens, longest_of
+from tokend.text.prompts.renderers.template.escaping.provenance import TaggedTemplate
+from tokend.text.prompts.renderers.template.samples import SAMPLE_CHATS
+from tokend.text.prompts.renderers.template.template import ChatTemplate
+from tokend.text.spec import Json
+from tokend.text.tasks import Chat
+
+# Each piece costs far more than its few bytes of text.
+MAX_MARKERS = 100_000
+
+
+@dataclass(slots=True)
+class Escaped:
+    # The texts to encode: the prompt, cut inside the caller's markers.
+    pieces: list[bytes]
+    # The ids of the template's own control tokens, in order.
+    allowed: list[int]
+
+
+class Escaper:
+    def __init__(self, model: Model, template: ChatTemplate) -> None:
+        controls = {token.content: token.id for token in control_tokens(model, template.own_text)}
+        self._backend = model.backend
+        self._tagged = TaggedTemplate(template, controls)
+        self._ids = {text.encode(): token_id for text, token_id in controls.items()}
+        self._cuts = {text.encode(): _cut_in(text, controls) for text in controls}
+        # One pattern for each first character: `re` scans for a literal far faster than for a set.
+        self._markers = [
+            re.compile(longest_of(text for text in controls if text[0] == first).encode())
+            for first in sorted({text[0] for text in controls})
+        ]
+        self._is_control = np.zeros(model.backend.vocab_size, np.bool_)
+        self._is_control[list(controls.values())] = True
+        # Any character outside the vocabulary gives this one.
+        unknown = model.pipeline["model"].get("unk_token") or model.special_tokens.get("unk_token")
+        if unknown in controls and unknown not in template.own_text:
+            self._is_control[controls[unknown]] = False
+        # A piece is encoded after this text, so that no pipeline takes it for a start and adds a space.
+        self._context = b"\0" if any(token.content == "\n" for token in model.added_tokens) else b"\n"
+        self._context_ids = self._ids_of(self._context)
+        if not self._context_ids:
+            self._context = b""
+        halves = self._ids_of(b"a") + self._ids_of(self._context + b">")[len(self._context_ids) :]
+        cut, whole = model.decode([halves, self._ids_of(b"a>")], skip_special_tokens=False)
+        self._cuts_keep_text = cut == whole
+        self._is_traceable = all(self._leaves_whole(template, chat) for chat in SAMPLE_CHATS)
+
+    def escape(self, chat: Chat, variables: Json, prompt: bytes) -> Escaped:
+        if not self._is_traceable:
+            raise InvalidInput(
+                "content cannot be escaped, because the chat template assembles control tokens from parts "
+                "or takes them apart; turn content escaping off, or serve a template that writes them whole"
+            )
+        return self._cut(chat, variables, prompt)
+
+    def join(self, escaped: Escaped, piece_ids: list[bytes]) -> bytes:
+        """The ids of the prompt, from those of its pieces."""
+        first, *rest = piece_ids
+        if not all(self._cuts_keep_text and ids.startswith(self._context_ids) for ids in rest):
+            raise InvalidInput(
+                "content cannot be escaped, because this tokenizer cannot encode one of its markers in "
+                "two parts; remove the control tokens from the content"
+            )
+        joined = b"".join([first, *(ids[len(self._context_ids) :] for ids in rest)])
+        ids = np.frombuffer(joined, "<u4")
+        allowed = iter(escaped.allowed)
+        for token_id in ids[self._is_control.take(ids)].tolist():
+            if token_id not in allowed:
+                raise InvalidInput(
+                    f"content cannot be escaped, because this tokenizer makes the control token "
+                    f"{self._backend.token(token_id)!r} out of text that only resembles it; remove that text"
+                )
+        return joined
+
+    def _ids_of(self, text: bytes) -> bytes:
+        [ids] = self._backend.encode([text], add_special_tokens=False, split_special_tokens=False)
+        return ids if isinstance(ids, bytes) else b""
+
+    def _cut(self, chat: Chat, variables: Json, prompt: bytes) -> Escaped:
+        spans = self._tagged.own_tokens(chat, variables, prompt)
+        cuts = sorted({cut for markers in self._markers for cut in self._find_cuts(markers, prompt, spans)})
+        pieces = [prompt[start:end] for start, end in zip([0, *cuts], [*cuts, len(prompt)], strict=True)]
+        pieces[1:] = [self._context + piece for piece in pieces[1:]]
+        return Escaped(pieces, [self._ids[prompt[start:end]] for start, end in spans])
+
+    def _find_cuts(
+        self, markers: re.Pattern[bytes], prompt: bytes, spans: list[tuple[int, int]]
+    ) -> list[int]:
+        cuts: list[int] = []
+        own = iter(spans)
+        beyond = (len(prompt), len(prompt) + 1)
+        own_start, own_end = next(own, beyond)
+        position = 0
+        # Markers may overlap, so each search resumes just after the start of the last.
+        while marker := markers.search(prompt, position):
+            start, end = marker.span()
+            position = start + 1
+            while own_end <= start:
+                own_start, own_end = next(own, beyond)
+            if start < own_start:
+                cuts.append(min(start + self._cuts[marker[0]], own_start))
+            elif end > own_end:
+                cuts.append(own_end)
+            if len(cuts) > MAX_MARKERS:
+                raise InvalidInput(f"the chat has over {MAX_MARKERS} control tokens to escape; send fewer")
+        return cuts
+
+    def _leaves_whole(self, template: ChatTemplate, harmless: Chat) -> bool:
+        prompt = template.sample(harmless).encode()
+        try:
+            return not prompt or len(self._cut(harmless, template.variables(harmless), prompt).pieces) == 1
+        except InvalidInput:
+            return False
+
+
+def _cut_in(marker: str, controls: dict[str, int]) -> int:
+    """A byte position inside the marker, and inside any shorter one with which it begins.
+
+    After the last letter if possible: tokenizers break there anyway, so the ids are the natural ones.
+    """
+    shortest = next(marker[:end] for end in range(1, len(marker) + 1) if marker[:end] in controls)
+    inside = range(len(shortest) - 1, 0, -1)
+    cut = next((end for end in inside if shortest[end - 1].isalnum() and not shortest[end].isalnum()), 1)
+    return len(shortest[:cut].encode())

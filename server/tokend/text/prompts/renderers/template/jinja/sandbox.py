@@ -1,0 +1,226 @@
+"""The Jinja environment: the dialect that `transformers` gives templates, sandboxed and bounded."""
+
+import functools
+import json
+import time
+from collections.abc import Callable, Iterable
+from types import BuiltinMethodType
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateSyntaxError, nodes, pass_eval_context
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.filters import do_dictsort, sync_do_join
+from jinja2.parser import Parser
+from jinja2.runtime import Context, Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
+from jinja2.utils import Namespace
+
+from tokend.text.prompts.renderers.template.jinja.codegen import BoundedCodeGenerator
+from tokend.text.prompts.renderers.template.jinja.limits import (
+    FILTER_GROWTH,
+    METHOD_GROWTH,
+    check_size,
+    current_limits,
+    multiply,
+    power,
+    width_of,
+)
+from tokend.text.prompts.renderers.template.jinja.loops import NUMBERED_FILTER, LoopRewriter, numbered
+from tokend.text.prompts.renderers.template.jinja.scans import break_finished_scans
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_PLAIN_METHODS: dict[type, frozenset[str]] = {
+    dict: frozenset({"get", "items", "keys", "values"}),
+    str: frozenset(name for name in dir(str) if not name.startswith(("_", "format"))),
+}
+
+
+class BrokenTemplate(Exception):
+    """The source is not a template. The message is one line."""
+
+
+class TemplateRefusal(Exception):
+    """The template called `raise_exception`."""
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training. It renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_body"), [], [], body).set_lineno(line)
+
+    def _body(self, caller: Callable[[], str]) -> str:
+        return caller()
+
+
+class _Namespace(Namespace):
+    """A namespace is how a value outlives one turn of a loop, so here is where it could keep doubling."""
+
+    # Its fields are plain attributes. All its others start with an underscore, so the sandbox hides them.
+    __getattribute__ = object.__getattribute__
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        for name, value in (dict(*args, **kwargs) if args else kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name[:1] == "_":
+            raise SecurityError(f"a namespace cannot hold {name!r}, which starts with an underscore")
+        if type(value) is not bool:
+            _check_length(value)
+        self.__dict__[name] = value
+
+    def __repr__(self) -> str:
+        return f"<Namespace {self.__dict__!r}>"
+
+
+def _check_length(value: Any) -> None:
+    if isinstance(value, (str, list, tuple)):
+        check_size(len(value))
+
+
+def _raise_exception(message: Any) -> NoReturn:
+    raise TemplateRefusal(message)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own, it keeps key order and leaves `<` and non-ASCII text alone."""
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+    if indent is None and len(encoder.item_separator + encoder.key_separator) <= 4:
+        return encoder.encode(value)
+    check_size(width_of(indent))
+    return current_limits.get().collect(encoder.iterencode(value)).decode()
+
+
+@pass_eval_context
+def _join(context: Any, value: Iterable[Any], d: Any = "", attribute: Any = None) -> str:
+    items = list(value)
+    check_size((len(items) - 1) * len(str(d)))
+    return sync_do_join(context, items, d, attribute)
+
+
+def _dictsort(value: Any, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
+    if type(value) is dict and not args and not kwargs and set(map(type, value)) <= {str}:
+        return [(key, value[key]) for key in sorted(value, key=str.lower)]
+    return do_dictsort(value, *args, **kwargs)
+
+
+def _bounded(function: Callable[..., Any], growth: Callable[..., int]) -> Callable[..., Any]:
+    skipped = 1 if hasattr(function, "jinja_pass_arg") else 0
+
+    @functools.wraps(function)
+    def bounded(*args: Any, **kwargs: Any) -> Any:
+        check_size(growth(*args[skipped:], **kwargs))
+        return function(*args, **kwargs)
+
+    return bounded
+
+
+class _Memo(dict[str, Any]):
+    """Like `functools.cache`, but cheap enough to make for every render."""
+
+    def __init__(self, compute: Callable[[str], Any]) -> None:
+        self._compute = compute
+
+    def __missing__(self, key: str) -> Any:
+        value = self[key] = self._compute(key)
+        return value
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    code_generator_class = BoundedCodeGenerator
+    intercepted_binops = frozenset({"*", "**"})
+    # For the generated code.
+    limits = staticmethod(current_limits.get)
+    clock = staticmethod(time.monotonic)
+    memoize = staticmethod(lambda compute: _Memo(compute).__getitem__)
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+        self.binop_table |= {"*": multiply, "**": power}
+        self.filters |= {name: _bounded(self.filters[name], growth) for name, growth in FILTER_GROWTH.items()}
+        self.filters |= {"tojson": _tojson, "join": _join, "dictsort": _dictsort, NUMBERED_FILTER: numbered}
+        self.globals.update(raise_exception=_raise_exception, namespace=_Namespace)
+        del self.globals["lipsum"]
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """The sandbox's answers for the types that templates meet most, without its checks."""
+        kind = type(obj)
+        if kind is _Namespace and attribute in obj.__dict__:
+            return obj.__dict__[attribute]
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(None, obj, attribute)
+        if attribute in _PLAIN_METHODS.get(kind, ()):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        """Jinja's own raises two exceptions for each key that a dict lacks."""
+        if type(obj) is dict and type(argument) is str and argument not in _DICT_ATTRIBUTES:
+            return obj[argument] if argument in obj else self.undefined(None, obj, argument)
+        return super().getitem(obj, argument)
+
+    def call(
+        self,
+        context: Context,
+        function: Any,
+        /,
+        *args: Any,
+        # Jinja passes these for functions that take the context, and a template can reach none.
+        _loop_vars: Any = None,
+        _block_vars: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        if function is _Namespace or function is safe_range:
+            return function(*args, **kwargs)
+        if type(function) is not BuiltinMethodType or type(owner := function.__self__) not in _PLAIN_METHODS:
+            # A macro that calls itself could double its argument each time.
+            for argument in (*args, *kwargs.values()) if kwargs else args:
+                _check_length(argument)
+            if type(function) is Macro:
+                return function(context.eval_ctx, *args, **kwargs)
+            return super().call(context, function, *args, **kwargs)
+        if growth := METHOD_GROWTH.get(function.__name__):
+            check_size(growth(owner, *args, **kwargs))
+        elif function.__name__ == "join" and args:
+            args = (list(args[0]), *args[1:])
+            check_size((len(args[0]) - 1) * width_of(owner))
+        return function(*args, **kwargs)
+
+
+SANDBOX = _Sandbox()
+
+
+def parse_template(source: str) -> nodes.Template:
+    try:
+        source.encode()
+        return SANDBOX.parse(source)
+    except (TemplateSyntaxError, RecursionError, UnicodeError) as error:
+        raise _broken(error) from None
+
+
+def compile_template(tree: nodes.Template) -> Template:
+    """Changes `tree`."""
+    try:
+        break_finished_scans(tree)
+        return SANDBOX.from_string(LoopRewriter().visit(tree).set_environment(SANDBOX))
+    except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
+        raise _broken(error) from None
+
+
+def _broken(error: Exception) -> BrokenTemplate:
+    reason = f"line {error.lineno}: {error.message}" if isinstance(error, TemplateSyntaxError) else str(error)
+    return BrokenTemplate(" ".join(reason.split()))
