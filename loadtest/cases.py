@@ -15,7 +15,7 @@ from tokend.text.loading import load_model
 from tokend.text.loading.sources import Source, read_files
 from tokend.text.prompts.apis.bodies import PARSERS
 from tokend.text.prompts.apis.encoder import Request, RequestEncoder
-from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
+from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.text.spec import CONFIG, TOKENIZER
 from tokend.text.synth import Generator, Plan, read_corpus
 from tokend.text.tasks import Chat
@@ -116,7 +116,7 @@ class Cases:
 
     @cached_property
     def _renderer(self) -> ChatEncoder:
-        return ChatEncoder(self.model, HistoryCache(0))
+        return ChatEncoder(self.model)
 
     @cached_property
     def _requests(self) -> RequestEncoder:

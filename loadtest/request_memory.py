@@ -11,7 +11,7 @@ import msgspec
 from loadtest.engine_memory import Case, measure
 from tokend.text.loading import load_model
 from tokend.text.model import Model
-from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
+from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 from tokend.transport.http.replies import json_ids, json_spans, to_json
 from tokend.transport.rpc.messages import encoding_reply
@@ -44,7 +44,7 @@ def option_cases(model: Model, size: int) -> Iterator[Case]:
 
 
 def chat_cases(model: Model, size: int) -> Iterator[Case]:
-    encoder, options = ChatEncoder(model, HistoryCache(64 << 20)), EncodeOptions(add_special_tokens=False)
+    encoder, options = ChatEncoder(model), EncodeOptions(add_special_tokens=False)
     marker = next(token.content for token in model.added_tokens if token.special)
 
     def run(body: bytes, escape: bool) -> None:

@@ -15,7 +15,6 @@ from loadtest.bench.models import HUB
 _SECTIONS = (
     "short_calls",
     "latency",
-    "chat",
     "vllm_chat",
     "images",
     "plugin",

@@ -109,6 +109,5 @@ def repeated_boundary(trial: Trial) -> None:
         with Bystander(server, cases.texts(8, 16)) as bystander:
             right = sum(case.matches(client.encode_chat(case.messages)) for _ in range(2))
         trial.count("Right replies", right, least=2)
-        trial.count("The history cache", server.metric("tokend_chat_cache_size_bytes") / MIB, "MiB", most=64)
         bystander.report(trial, "Another caller", 1, 100)
         probes.require_unharmed(trial, server)

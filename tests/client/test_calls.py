@@ -89,17 +89,6 @@ async def test_chat_keeps_json_as_written(either):
     assert continued.text.endswith("user\nHi")
 
 
-async def test_history_is_encoded_once(demo_server, kind, either):
-    history = [
-        {"role": "user", "content": f"{kind.__name__} {turn} " + "the river " * 100} for turn in range(10)
-    ]
-    await done(either.encode_chat(history))
-    missed = demo_server.metric("tokend_chat_cache_bytes_total", result="miss")
-    longer = await done(either.encode_chat([*history, {"role": "user", "content": "more"}], return_text=True))
-    assert longer.ids == LIBRARY.encode(longer.text, add_special_tokens=False).ids
-    assert demo_server.metric("tokend_chat_cache_bytes_total", result="miss") - missed < 100
-
-
 async def test_decode_stream(either):
     stream = await done(either.decode_stream(IDS[:2]))
     pieces = [await done(stream.step([token])) for token in IDS[2:]]

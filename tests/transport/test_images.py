@@ -147,16 +147,6 @@ def test_an_images_ids_point_to_its_placeholder(client, model):
     assert "".join(texts[offset + length :]).lstrip() == "larger?<end_of_turn>\n"
 
 
-def test_the_history_cache_does_not_mix_up_images(server, client):
-    wide = chat("The same text", stated(3000, 20))
-    first = client.encode_chat(wide)
-    hits = server.metric("tokend_chat_cache_bytes_total", result="hit")
-    other = client.encode_chat(chat("The same text", PHOTO))
-    assert server.metric("tokend_chat_cache_bytes_total", result="hit") > hits
-    assert len(other) - len(first) == 266 - 204
-    assert client.encode_chat(wide).ids == first.ids
-
-
 def test_a_typed_placeholder_takes_the_image_unless_it_is_escaped(client):
     [usual] = client.encode_chat(chat(PHOTO)).images
     messages = chat("<|image|> and", PHOTO)

@@ -11,13 +11,13 @@ from typing import Any
 
 from tokend.errors import RequestError, checked
 from tokend.process.host import available_cpus
-from tokend.scheduling.limits import Limits, Tuning
+from tokend.scheduling.limits import Limits
 from tokend.scheduling.render import prompts_of
 from tokend.text.backends.interface import pack_ids
 from tokend.text.loading import load_model
 from tokend.text.prompts.apis.bodies import PARSERS
 from tokend.text.prompts.apis.encoder import Request, RequestEncoder
-from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
+from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.text.streaming import Detokenizer
 from tokend.text.tasks import Encoded
 from tokend.transport.rpc import messages
@@ -50,7 +50,7 @@ class LocalTokenizer:
         request = wire.RenderRequest.FromString(_REQUESTS.render(body, api, None, options))
         with _client_errors():
             parsed = PARSERS[api](request.body, _LIMITS)
-            if parsed.fingerprint not in ("", self._model.fingerprint, self._model.tokenizer_fingerprint):
+            if parsed.fingerprint not in ("", self._model.fingerprint):
                 raise FingerprintMismatch(
                     f"--source has the fingerprint {self._model.fingerprint}, not the body's; update the pin"
                 )
@@ -71,7 +71,7 @@ class LocalTokenizer:
 
     @cached_property
     def _bodies(self) -> RequestEncoder:
-        chats = ChatEncoder(self._model, HistoryCache(Tuning().chat_cache_bytes))
+        chats = ChatEncoder(self._model)
         return RequestEncoder(self._model, chats, _LIMITS)
 
 

@@ -55,12 +55,22 @@ def json_object(example: str) -> Callable[[str], dict[str, Any]]:
     return parse
 
 
+def read_tokens(path: Path | None) -> list[str]:
+    """One a line. A token has no flag of its own, since every user of a host can see a command line."""
+    text = read_text_file(path).decode(errors="replace") if path else os.environ.get("TOKEND_TOKEN")
+    if text is None:
+        return []
+    tokens = [line.strip() for line in text.splitlines() if line.strip()]
+    if not tokens or not all(re.fullmatch(r"[!-~]+", token) for token in tokens):
+        raise StartupError(
+            f"{path or 'TOKEND_TOKEN'} must hold one token of printable ASCII a line, without spaces"
+        )
+    return tokens
+
+
 def read_token(path: Path | None) -> str | None:
-    """A token has no flag of its own, since every user of a host can see a command line."""
-    token = read_text_file(path).decode(errors="replace") if path else os.environ.get("TOKEND_TOKEN")
-    if token is not None and not re.fullmatch(r"[!-~]+", token.strip()):
-        raise StartupError(f"{path or 'TOKEND_TOKEN'} must hold one token of printable ASCII, without spaces")
-    return token and token.strip()
+    """The one that a caller sends."""
+    return next(iter(read_tokens(path)), None)
 
 
 def flags_of(group: Any) -> list[click.Option]:

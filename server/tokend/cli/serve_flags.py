@@ -21,8 +21,8 @@ GROUPS = {
             help="Another name, such as a LoRA adapter's; repeatable.",
         ),
         Option(
-            ["--like-transformers"],
-            is_flag=True,
+            ["--like-transformers/--no-like-transformers"],
+            default=True,
             help="Load tokenizers as inference engines do.",
         ),
         Option(["--engine"], type=Choice(get_args(BackendChoice)), default="auto", help="Force an engine."),

@@ -1,15 +1,12 @@
 """Reads the files that `tokend serve` was given into a plan for its workers, at start-up and on a reload."""
 
-import logging
 import os
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from tokend.cli.aliases import read_aliases, read_hash_models
-from tokend.cli.option_types import read_token, take
+from tokend.cli.model_arguments import ModelArguments
+from tokend.cli.option_types import read_tokens, take
 from tokend.errors import InvalidInput, StartupError
 from tokend.process import host
 from tokend.process.listeners import Listeners
@@ -17,21 +14,15 @@ from tokend.process.memory import check_room_to_load, fit_budgets
 from tokend.process.settings import Lifecycle
 from tokend.process.stamps import Stamps, stamp
 from tokend.process.worker import WorkerPlan
-from tokend.scheduling.admission import BearerToken
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.service import Catalog
 from tokend.scheduling.worker_table import WorkerTable
-from tokend.text.loading import load_model
-from tokend.text.loading.sources import DEMO, Source, local_files, read_text_file
-from tokend.text.model import Model
-from tokend.text.prompts.apis.settings import RenderSettings
 from tokend.text.prompts.renderers.template import ChatEncoder
+from tokend.transport.credentials import BearerToken
 from tokend.transport.http import app as http_app
 from tokend.transport.rpc import grpcio_tls
 from tokend.transport.rpc import methods as grpc_methods
 from tokend.transport.tls import Tls
-
-logger = logging.getLogger(__name__)
 
 _TLS_FLAGS = ("tls_cert", "tls_key", "tls_client_ca")
 # The stamp of the TLS files and the token. No model has this name.
@@ -46,28 +37,14 @@ class FileLoader:
         self._flags = flags
         if any(flags[name] for name in _TLS_FLAGS) and not (flags["tls_cert"] and flags["tls_key"]):
             raise StartupError("TLS needs both --tls-cert and --tls-key; give the one that is missing")
-        self._sources = [Source.parse(argument) for argument in arguments]
-        names = [source.name for source in self._sources]
-        [(name, uses)] = Counter(names).most_common(1)
-        if uses > 1:
-            raise StartupError(f"{uses} models are called '{name}'; give each its own name, as NAME=SOURCE")
-        self._local = {source for source in self._sources if local_files(source.location)}
-        self._templates = _template_paths(flags["chat_template"], names)
-        self._aliases = read_aliases(flags["alias"], names)
-        self._hash_models = read_hash_models(flags["mm_hash_model"], names)
-        self._render_settings = RenderSettings(
-            flags["default_chat_template_kwargs"] or {},
-            flags["chat_template_content_format"],
-            flags["system_start_date"],
-            flags["mm_processor_kwargs"] or {},
-        )
+        self._models = ModelArguments(arguments, flags)
+        self._sources = self._models.sources
         self._memory_to_load = 0
 
     def stamps(self) -> Stamps:
         stamps = {_ACCESS: stamp(filter(None, map(self._flags.get, (*_TLS_FLAGS, "token_file"))))}
         for source in self._sources:
-            paths = [*local_files(source.location), self._templates.get(source.name)]
-            stamps[source.name] = stamp(filter(None, paths))
+            stamps[source.name] = stamp(self._models.paths(source))
         return stamps
 
     def load(self, listeners: Listeners, worker_table: WorkerTable, given: set[str]) -> WorkerPlan:
@@ -76,7 +53,7 @@ class FileLoader:
         def read(stamps: Stamps) -> WorkerPlan:
             flags, token, tls = dict(self._flags), self._token(), self._tls()
             before = host.resident_bytes()
-            models = [self._model(source) for source in self._sources]
+            models = [self._models.load(source) for source in self._sources]
             self._memory_to_load = host.resident_bytes(peak=True) - before
             if (limit := host.memory_limit()) is not None:
                 host.prepare_to_fork()  # So that what loading left behind is not counted.
@@ -109,7 +86,7 @@ class FileLoader:
             }
             if len(kept) < len(self._sources):
                 check_room_to_load(self._memory_to_load)
-            models = [kept.get(source.name) or self._model(source) for source in self._sources]
+            models = [kept.get(source.name) or self._models.load(source) for source in self._sources]
             catalog = serving.catalog.with_models(models)
             _check_templates(serving.catalog, catalog)
             return replace(serving, catalog=catalog, token=token, tls=tls, stamps=stamps)
@@ -132,34 +109,12 @@ class FileLoader:
         raise StartupError("the files keep changing while they are read; try again once they are written")
 
     def _token(self) -> BearerToken | None:
-        token = read_token(self._flags["token_file"])
-        return BearerToken(token) if token else None
+        tokens = read_tokens(self._flags["token_file"])
+        return BearerToken(tokens) if tokens else None
 
     def _tls(self) -> Tls | None:
         certificate, key, client_ca = (self._flags[name] for name in _TLS_FLAGS)
         return Tls.load(certificate, key, client_ca) if certificate else None
-
-    def _model(self, source: Source) -> Model:
-        # Or a relative path that has gone would be taken for a Hub id.
-        if source in self._local and not local_files(source.location):
-            raise StartupError(f"{source.location} no longer has a tokenizer; put its files back")
-        template = self._templates.get(source.name)
-        model = load_model(
-            source,
-            self._flags["engine"],
-            _read_template(template) if template else None,
-            like_transformers=self._flags["like_transformers"],
-            render_settings=self._render_settings,
-        )
-        about = {"model": model.name, "engine": model.backend.name, "reason": model.backend_reason}
-        logger.info("loaded", extra={**about, "fingerprint": model.fingerprint})
-        if source.location == DEMO:
-            logger.warning(
-                "this is the demo tokenizer, whose ids fit no real model; "
-                "serve a real one with: tokend serve HuggingFaceTB/SmolLM2-135M-Instruct"
-            )
-        hash_model = self._hash_models.get(model.name, "")
-        return replace(model, aliases=self._aliases[model.name], mm_hash_model=hash_model)
 
 
 def _check_templates(old: Catalog, new: Catalog) -> None:
@@ -176,21 +131,3 @@ def _refusal(encoder: ChatEncoder, has_tools: bool) -> str:
     except InvalidInput as error:
         return str(error)
     return ""
-
-
-def _template_paths(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Path]:
-    """By model, for those that have one."""
-    paths = {}
-    for argument in arguments:
-        name, _, path = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
-        if name and name not in names:
-            raise StartupError(f"--chat-template names the model '{name}'; choose from: {', '.join(names)}")
-        paths[name] = Path(path)
-    return {name: found for name in names if (found := paths.get(name, paths.get("")))}
-
-
-def _read_template(path: Path) -> str:
-    try:
-        return read_text_file(path).decode()
-    except UnicodeDecodeError:
-        raise StartupError(f"{path} is not UTF-8; save it as UTF-8") from None

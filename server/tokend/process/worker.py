@@ -16,9 +16,9 @@ from tokend.process import host, logs, tracing
 from tokend.process.listeners import HttpListener, Listeners, listen_on
 from tokend.process.settings import Lifecycle
 from tokend.process.stamps import Stamps
-from tokend.scheduling.admission import BearerToken
 from tokend.scheduling.service import Catalog, Service
 from tokend.transport.acceptor import Acceptor
+from tokend.transport.credentials import BearerToken
 from tokend.transport.http.app import App
 from tokend.transport.http.connection import HttpConnection
 from tokend.transport.rpc.grpcio_server import GrpcioServer

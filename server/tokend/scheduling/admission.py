@@ -1,11 +1,10 @@
 """The one way in. A transport makes a `Caller` for each connection, and opens a `Call` for each request."""
 
 import asyncio
-import hashlib
-import hmac
 import math
 from collections.abc import Callable, Hashable
 from time import monotonic
+from typing import Protocol
 
 from tokend.errors import Unauthenticated
 from tokend.scheduling.budget import MemoryBudget
@@ -17,19 +16,12 @@ from tokend.telemetry.call_log import CallLog
 _DEADLINE_RESOLUTION = 0.005
 
 
-class BearerToken:
-    def __init__(self, token: str) -> None:
-        self._digest = hashlib.sha256(token.encode()).digest()
-
-    def matches(self, authorization: bytes) -> bool:
-        scheme, _, offered = authorization.partition(b" ")
-        # Digests, so that the time reveals neither the token nor its length.
-        digest = hashlib.sha256(offered.strip()).digest()
-        return hmac.compare_digest(digest, self._digest) and scheme.lower() == b"bearer"
+class TokenCheck(Protocol):
+    def matches(self, authorization: bytes) -> bool: ...
 
 
 class Admission:
-    def __init__(self, limits: Limits, budget: MemoryBudget, log: CallLog, token: BearerToken | None) -> None:
+    def __init__(self, limits: Limits, budget: MemoryBudget, log: CallLog, token: TokenCheck | None) -> None:
         self.limits, self.budget, self.log, self.token = limits, budget, log, token
         self.loop = asyncio.get_running_loop()
         self.callers: set[Caller] = set()

@@ -9,7 +9,7 @@ from tokend.text.backends.interface import ID_BYTES
 from tokend.text.model import Model
 from tokend.text.prompts.apis.encoder import Request, RequestEncoder
 from tokend.text.prompts.images.estimate import COST_PER_INLINE_BYTE, Estimate
-from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
+from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
 
@@ -50,15 +50,10 @@ class EncodeTexts(_Encoding):
 
 
 class EncodeChats(_Encoding):
-    def __init__(
-        self, model: Model, encoder: ChatEncoder, cache: HistoryCache, metrics: Metrics, worker: int
-    ) -> None:
+    def __init__(self, model: Model, encoder: ChatEncoder, metrics: Metrics, worker: int) -> None:
         super().__init__(model, metrics, worker)
         self.cost_per_byte = math.inf  # A template is a program.
-        self.encoder, self._cache = encoder, cache
-        self._hits = metrics.chat_cache.series(worker, model.name, "hit")
-        self._misses = metrics.chat_cache.series(worker, model.name, "miss")
-        self._cache_size = metrics.chat_cache_size.series(worker)
+        self.encoder = encoder
 
     def memory(self, size: int, options: EncodeOptions) -> int:
         return self.encoder.memory_to_encode(size, options)
@@ -83,10 +78,7 @@ class EncodeChats(_Encoding):
                 self._lengths.observe(result.count)
                 if result.truncated:
                     self._truncations.add()
-                self._text_bytes.add(result.cache_hit_bytes + result.cache_miss_bytes)
-                self._hits.add(result.cache_hit_bytes)
-                self._misses.add(result.cache_miss_bytes)
-        self._cache_size.set(self._cache.size_bytes)
+                self._text_bytes.add(result.text_bytes)
 
 
 class EncodeRequests:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tokend.errors import InvalidInput, OtherFingerprint, RequestError, UnknownModel
-from tokend.scheduling.admission import Admission, BearerToken
+from tokend.scheduling.admission import Admission, TokenCheck
 from tokend.scheduling.batch import Job, Operation, Result
 from tokend.scheduling.batcher import Batcher
 from tokend.scheduling.budget import MemoryBudget
@@ -23,7 +23,7 @@ from tokend.text.prompts.apis.encoder import Request, RequestEncoder
 from tokend.text.prompts.images.estimate import Estimate
 from tokend.text.prompts.images.limits import ImageLimits
 from tokend.text.prompts.json_input import JsonLimits
-from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
+from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.text.streaming import Detokenizer
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
@@ -55,14 +55,12 @@ class Catalog:
 
     def _set_models(self, models: Sequence[Model]) -> None:
         self.models, limits = models, self.limits
-        self.history = HistoryCache(self.tuning.chat_cache_bytes)
         json_limits = JsonLimits(limits.max_json_depth, limits.max_json_values)
         image_limits = ImageLimits(
             limits.max_images, limits.max_image_bytes, limits.max_image_pixels, limits.max_image_tokens
         )
         self.chat_encoders = [
-            ChatEncoder(model, self.history, limits.max_render_bytes, json_limits, image_limits)
-            for model in models
+            ChatEncoder(model, limits.max_render_bytes, json_limits, image_limits) for model in models
         ]
         self.request_encoders = [
             RequestEncoder(model, chats, limits)
@@ -93,7 +91,7 @@ class Service:
         *,
         escape_content: bool = False,
         log_requests: bool = False,
-        token: BearerToken | None = None,
+        token: TokenCheck | None = None,
         tracer: "Tracer | None" = None,
     ) -> None:
         self.models, self.limits, self.worker_table = catalog.models, catalog.limits, catalog.worker_table
@@ -110,7 +108,7 @@ class Service:
         for model, chat_encoder, request_encoder, detokenizer in zip(
             self.models, catalog.chat_encoders, catalog.request_encoders, catalog.detokenizers, strict=True
         ):
-            chats = EncodeChats(model, chat_encoder, catalog.history, metrics, worker)
+            chats = EncodeChats(model, chat_encoder, metrics, worker)
             self._served[model.name] = ServedModel(
                 model,
                 EncodeTexts(model, metrics, worker),
@@ -132,7 +130,7 @@ class Service:
             names = ", ".join(model.name for model in self.models)
             raise UnknownModel(f"the model {name[:100]!r} is not served here; choose from: {names}")
         call.model = served.model.name
-        if fingerprint and fingerprint not in (served.model.fingerprint, served.model.tokenizer_fingerprint):
+        if fingerprint and fingerprint != served.model.fingerprint:
             raise OtherFingerprint(
                 f"{call.model} has the fingerprint {served.model.fingerprint} here, "
                 f"not {fingerprint[:64]!r}; serve the same tokenizer files everywhere, or update the pin"

@@ -56,12 +56,6 @@ class Metrics(Collector):
         self.truncations = _counter("tokend_truncations", "Prompts truncated.", model)
         self.text_bytes = _counter("tokend_text_bytes", "UTF-8 encoded, or from unary decodes.", work)
         self.unknown_ids = _counter("tokend_unknown_ids", "Streamed ids outside the vocabulary.", model)
-        self.chat_cache = _counter(
-            "tokend_chat_cache_bytes",
-            "Chat text, by hit or miss.",
-            model | {"result": ["hit", "miss"]},
-        )
-        self.chat_cache_size = _gauge("tokend_chat_cache_size_bytes", "The history caches.")
         self.queued_bytes = _gauge("tokend_queued_bytes", "Work waiting for the engine.", lane)
         self.inflight_bytes = _gauge("tokend_inflight_bytes", "Held for callers.")
         self.streams = _gauge("tokend_open_streams", "Open gRPC streams.")

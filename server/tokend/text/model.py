@@ -30,9 +30,8 @@ _ENGINE_OPTIONS = frozenset(
 @dataclass(frozen=True, eq=False)
 class Model:
     name: str
-    # A pin may be either. The second leaves out config.json and the processor configs.
+    # Of every file and setting that changes a result.
     fingerprint: str
-    tokenizer_fingerprint: str
     # From config.json, such as "gpt_oss"; empty without one.
     model_type: str
     # The one that `transformers` would load the files with, such as "GemmaTokenizer".
@@ -58,6 +57,8 @@ class Model:
     aliases: tuple[str, ...] = ()
     # Why the ids may differ from an engine's.
     warnings: tuple[str, ...] = ()
+    # The mode in which vLLM renders this model with its own code, such as "mistral"; empty for a template.
+    tokenizer_mode: str = ""
     render_settings: RenderSettings = field(default_factory=RenderSettings)
     # Those of its `transformers` object, such as padding_side. They decide no id here.
     attributes: Json = field(default_factory=dict)

@@ -59,10 +59,10 @@ class Encoded(Struct, gc=False):
     tokens: list[str] | None = None
     # Start and end of each token, packed like ids.
     offsets: bytes = b""
-    # For chats: the rendered prompt, if asked for, and how its bytes fared in the history cache.
+    # For chats: the rendered prompt, if asked for.
     text: bytes = b""
-    cache_hit_bytes: int = 0
-    cache_miss_bytes: int = 0
+    # The size of a chat's rendered prompt.
+    text_bytes: int = 0
     images: list[ImageSpan] | None = None
     # None unless fit_tokens was asked for.
     dropped_messages: int | None = None

@@ -15,7 +15,7 @@ from tokend.scheduling.limits import Limits
 from tokend.text.prompts import fit
 from tokend.text.prompts.apis.bodies import PARSERS
 from tokend.text.prompts.apis.encoder import Request, RequestEncoder
-from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
+from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
 SCHEMA = {"type": "object", "properties": {}}
@@ -29,7 +29,7 @@ TOOLS = {
 
 @functools.cache
 def encoders(name):
-    chats = ChatEncoder(model(name), HistoryCache(1 << 20))
+    chats = ChatEncoder(model(name))
     return chats, RequestEncoder(model(name), chats, Limits())
 
 

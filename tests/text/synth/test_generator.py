@@ -11,7 +11,7 @@ import pytest
 from tests.tokenizer_files import EVERY_FAMILY, corpus, edited_copy, model, reference
 from tokend.errors import StartupError
 from tokend.text.loading import load_model
-from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
+from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.text.synth import Generator, Plan, read_corpus
 from tokend.text.tasks import Chat
 
@@ -33,7 +33,7 @@ def generate(name, text=None, **plan):
 
 @functools.cache
 def renderer(name):
-    return ChatEncoder(model(name), HistoryCache(0))
+    return ChatEncoder(model(name))
 
 
 def ids_of(name, prompt):

@@ -1,7 +1,6 @@
 """Warnings of where an engine may give other ids, or other text, than tokend does for the same files."""
 
 from collections.abc import Collection, Iterator
-from fnmatch import filter as matching
 
 from tokend.text.loading.auto_tokenizer import Rebuild
 from tokend.text.model import Model
@@ -10,26 +9,9 @@ from tokend.text.spec import CONFIG, MODEL_CONFIGS, TOKENIZER, Spec, is_byte_lev
 # `verify` looks for this in a model's warnings.
 OTHER_RENDERER = "vLLM renders this model with its own code"
 
-# The architectures for which vLLM picks a tokenizer mode that does not just apply the chat template.
-_TOKENIZER_MODES = {
-    "Alpamayo2Super": "alpamayo2_super",
-    "DeepseekV32ForCausalLM": "deepseek_v32",
-    "DeepseekV4ForCausalLM": "deepseek_v4",
-    "DeepseekV4ForConditionalGeneration": "deepseek_v4",
-    "DeepseekV41ForCausalLM": "deepseek_v41",
-    "HYV4VLForConditionalGeneration": "hy_v4",
-    "InklingForCausalLM": "inkling",
-    "InklingForConditionalGeneration": "inkling",
-    "Inkling2ForConditionalGeneration": "inkling",
-    "Inkling2LoopForConditionalGeneration": "inkling",
-    "KimiK3ForConditionalGeneration": "kimi_k3",
-    "KimiK31ForConditionalGeneration": "kimi_k3",
-    "MoonshotKimiaForCausalLM": "kimi_audio",
-}
-
 
 def find_discrepancies(model: Model, spec: Spec, file_names: Collection[str]) -> Iterator[str]:
-    if mode := _tokenizer_mode(spec, file_names):
+    if mode := model.tokenizer_mode:
         yield (
             f"{OTHER_RENDERER} (--tokenizer-mode {mode}), where tokend applies the chat template, so the ids "
             "may differ; check them with tokend verify"
@@ -58,17 +40,6 @@ def not_reproduced(reason: str) -> str:
         f"the ids follow {TOKENIZER}, with or without --like-transformers, and may differ from an engine's: "
         f"{reason}; check them with tokend verify"
     )
-
-
-def _tokenizer_mode(spec: Spec, file_names: Collection[str]) -> str | None:
-    architectures = spec.model_config.get("architectures")
-    for architecture in architectures if isinstance(architectures, list) else ():
-        if mode := _TOKENIZER_MODES.get(str(architecture)):
-            return mode
-    # vLLM also wants consolidated weights, but a folder for tokend seldom holds the weights.
-    if "tekken.json" in file_names or matching(file_names, "tokenizer.model.v*"):
-        return "mistral"
-    return None
 
 
 def _ignored_switches(model: Model, spec: Spec) -> Iterator[str]:

@@ -14,6 +14,7 @@ from tokend.text.loading.discrepancies import find_discrepancies, not_reproduced
 from tokend.text.loading.fingerprint import fingerprints
 from tokend.text.loading.sources import Source, read_source
 from tokend.text.loading.template_files import checked_override, declared_controls, read_templates
+from tokend.text.loading.tokenizer_mode import tokenizer_mode
 from tokend.text.model import Model
 from tokend.text.prompts.apis.settings import RenderSettings
 from tokend.text.prompts.images.families import choose_family
@@ -27,7 +28,7 @@ def load_model(
     backend: BackendChoice = "auto",
     chat_template: str | None = None,
     *,
-    like_transformers: bool = False,
+    like_transformers: bool = True,
     render_settings: RenderSettings | None = None,
 ) -> Model:
     """`chat_template` is Jinja source that replaces the model's own templates.
@@ -72,12 +73,12 @@ def _build(
     library = LibraryBackend(spec) if served is spec else _compile_rebuilt(served, spec, tokenizer_class)
     backend, backend_reason = choose_backend(served, library, choice)
     prefix, suffix = library.ids_around_text
-    fingerprint, tokenizer_fingerprint = fingerprints(spec.files, settings)
+    fingerprint, _ = fingerprints(spec.files, settings)
     attributes = read_attributes(spec, None if served is spec else tokenizer_class)
     model = Model(
         name=source.name,
         fingerprint=fingerprint,
-        tokenizer_fingerprint=tokenizer_fingerprint,
+        tokenizer_mode=tokenizer_mode(spec, file_names),
         model_type=spec.model_type,
         tokenizer_class=tokenizer_class,
         backend=backend,
@@ -88,7 +89,7 @@ def _build(
         special_ids=_special_ids(special_tokens, library),
         prefix_ids=prefix,
         suffix_ids=suffix,
-        max_length=context_length(spec),
+        max_length=render_settings.max_model_len or context_length(spec),
         chat_templates=read_templates(spec) if override is None else {"default": override},
         declared_controls=declared_controls(spec),
         render_settings=render_settings,

@@ -93,8 +93,6 @@ def fit(
             + (". A message that changes the tools is never dropped" if keeps_tools else ""),
         )
     best.dropped_messages = starts[high] - head
-    # Later renders find in the history cache what the first one put there.
-    best.cache_hit_bytes, best.cache_miss_bytes = whole.cache_hit_bytes, whole.cache_miss_bytes
     return best
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tokend.errors import RequestError, StartupError
 from tokend.text.backends.interface import view_ids
 from tokend.text.model import Model
-from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
+from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
 Messages = list[dict[str, str]]
@@ -42,7 +42,7 @@ class ChatFormat(PromptFormat):
 
     def __init__(self, model: Model, user_opening: str = "") -> None:
         """With a `user_opening`, the start is a system message, and the user's opens with it."""
-        self._encoder = ChatEncoder(model, HistoryCache(0), max_render_bytes=_MAX_RENDER_BYTES)
+        self._encoder = ChatEncoder(model, max_render_bytes=_MAX_RENDER_BYTES)
         self._user_opening = user_opening
         one, other = (self.encode(self.messages(word)).tolist() for word in ("a", "I"))
         if one == other:

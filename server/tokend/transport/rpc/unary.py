@@ -76,7 +76,7 @@ async def get_info(service: Service, call: Call, data: bytes) -> bytes:
                 special_ids=model.special_ids,
                 engine=model.backend.name,
                 engine_reason=model.backend_reason,
-                fingerprint=model.tokenizer_fingerprint,
+                fingerprint=model.fingerprint,
                 full_fingerprint=model.fingerprint,
                 aliases=model.aliases,
                 warnings=model.warnings,

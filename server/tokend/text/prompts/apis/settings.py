@@ -15,6 +15,8 @@ class RenderSettings(Struct, frozen=True):
     date: str | None = None
     # These alone apply to EncodeChat too, since they describe the model.
     mm_processor_kwargs: dict[str, Any] = {}
+    # Replaces the context length that the configs state.
+    max_model_len: int | None = None
 
     def changes(self) -> list[str]:
         """For the fingerprint: each setting that is not the default."""

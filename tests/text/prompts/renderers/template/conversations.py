@@ -5,7 +5,7 @@ import random
 
 from tests.tokenizer_files import model
 from tokend.text.backends.interface import view_ids
-from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
+from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.text.tasks import Chat, EncodeOptions
 
 BARE = EncodeOptions(add_special_tokens=False)
@@ -48,7 +48,7 @@ def ids_of(encoded):
 
 @functools.cache
 def uncached(name):
-    return ChatEncoder(model(name), HistoryCache(0))
+    return ChatEncoder(model(name))
 
 
 def encode(encoder, messages, options=BARE, **fields):

@@ -16,13 +16,13 @@ from tests.text.prompts.renderers.template.conversations import (
 from tests.tokenizer_files import edited_copy, model
 from tokend.errors import InvalidInput, OverLimit, StartupError
 from tokend.text.loading import load_model
-from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
+from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.text.prompts.renderers.template.jinja import limits
 from tokend.text.tasks import Chat, EncodeOptions
 
 
 def encoder_for(template, **limits):
-    return ChatEncoder(load_model("demo", chat_template=template), HistoryCache(0), **limits)
+    return ChatEncoder(load_model("demo", chat_template=template), **limits)
 
 
 def render(template, messages=None, **fields):
@@ -60,9 +60,7 @@ def test_a_marker_in_content_is_a_token_unless_escaped(name, marker):
 
 def test_named_templates_in_the_config(tmp_path):
     named = [{"name": name, "template": name.upper()} for name in ("default", "tool_use", "rag")]
-    encoder = ChatEncoder(
-        load_model(str(without_template_file(tmp_path, chat_template=named))), HistoryCache(0)
-    )
+    encoder = ChatEncoder(load_model(str(without_template_file(tmp_path, chat_template=named))))
     assert encoder.render(Chat([user("a")])) == "DEFAULT"
     assert encoder.render(Chat([user("a")], tools=[{}])) == "TOOL_USE"
 
@@ -87,7 +85,7 @@ def test_the_processors_template_is_the_last_resort(tmp_path):
 def test_a_model_without_a_usable_template_still_encodes_text(tmp_path, template, reason):
     loaded = load_model(str(without_template_file(tmp_path, chat_template=template)))
     assert loaded.encode([b"Hi"], BARE) == model("demo").encode([b"Hi"], BARE)
-    error = encode(ChatEncoder(loaded, HistoryCache(1000)), [user("a")])
+    error = encode(ChatEncoder(loaded), [user("a")])
     assert reason in str(error)
     assert "--chat-template" in str(error)
 
@@ -208,7 +206,7 @@ BAD_CHATS = [
 @pytest.mark.parametrize(("bad", "reason"), BAD_CHATS)
 def test_a_bad_chat_fails_alone(bad, reason):
     first, second = Chat([user("first")]), Chat([user("second")])
-    encoder = ChatEncoder(model("demo"), HistoryCache(1 << 20))
+    encoder = ChatEncoder(model("demo"))
     before, error, after = encoder.encode([first, bad, second], BARE)
     assert isinstance(error, InvalidInput)
     assert reason in str(error)
@@ -226,7 +224,7 @@ def test_a_bad_chat_fails_alone(bad, reason):
     ],
 )
 def test_options_mean_what_they_do_for_the_rendered_text(options):
-    encoder = ChatEncoder(model("demo"), HistoryCache(1 << 20))
+    encoder = ChatEncoder(model("demo"))
     for _ in range(2):
         encoded = encode(encoder, [user("naïve"), assistant("🙂")], options)
         [plain] = model("demo").encode([encoded.text], options)

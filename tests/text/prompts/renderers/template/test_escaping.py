@@ -18,7 +18,7 @@ from tests.text.prompts.renderers.template.conversations import (
 from tests.tokenizer_files import DEMO, edited_copy, folder, model, reference
 from tokend.errors import InvalidInput
 from tokend.text.loading import load_model
-from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
+from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.text.prompts.renderers.template.escaping.controls import control_tokens
 from tokend.text.tasks import EncodeOptions
 
@@ -27,7 +27,7 @@ END = "<end_of_turn>"
 
 def encoder_for(template, source="demo"):
     loaded = load_model(str(source), chat_template=template)
-    return loaded, ChatEncoder(loaded, HistoryCache(1 << 20))
+    return loaded, ChatEncoder(loaded)
 
 
 def markers_in(loaded, encoded, markers=MARKERS):
@@ -65,7 +65,7 @@ def test_markers_anywhere_leave_only_the_templates_tokens(name):
     markers = [marker for marker in MARKERS if marker not in ("</think>", "</tool_response>")]
     hostile = [*markers, *(half for marker in markers for half in (marker[:5], marker[5:])), " ", "x"]
     harmless = [word.replace("<", "(").replace(">", ")") for word in hostile]
-    encoder, loaded = ChatEncoder(model(name), HistoryCache(1 << 20)), model(name)
+    encoder, loaded = ChatEncoder(model(name)), model(name)
     for seed in range(100):
         chat = generate(name, seed, hostile)
         escaped = encode(encoder, **chat, escape_content=True)

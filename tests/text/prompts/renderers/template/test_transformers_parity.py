@@ -20,7 +20,7 @@ from tests.text.prompts.renderers.template.conversations import (
 from tests.tokenizer_files import edited_copy, folder, model, provided
 from tokend.errors import InvalidInput
 from tokend.text.loading import load_model
-from tokend.text.prompts.renderers.template import ChatEncoder, HistoryCache
+from tokend.text.prompts.renderers.template import ChatEncoder
 
 # Each exercises a corner of the dialect, or a look-up for which tokend has a short cut.
 TEMPLATES = [
@@ -150,7 +150,7 @@ def assert_same(encoded, answer, case):
 
 @pytest.mark.parametrize("name", CHAT_MODELS)
 def test_generated_conversations(name, answers):
-    encoder = ChatEncoder(model(name), HistoryCache(1 << 20))
+    encoder = ChatEncoder(model(name))
     compared = 0
     for chat, answer in zip(chats_for(name), answers[name], strict=True):
         # `transformers` gives up when a template edits the final message, as Qwen's does around </think>.
@@ -162,18 +162,18 @@ def test_generated_conversations(name, answers):
 
 @pytest.mark.parametrize("index", range(len(TEMPLATES)))
 def test_the_template_dialect(index, answers):
-    encoder = ChatEncoder(load_model("demo", chat_template=TEMPLATES[index]), HistoryCache(0))
+    encoder = ChatEncoder(load_model("demo", chat_template=TEMPLATES[index]))
     answer = answers["dialect"][index]
     assert ("error" in answer) == (index >= TEMPLATES.index("{{ raise_exception('not today') }}")), answer
     assert_same(encode(encoder, **TEMPLATE_CHAT), answer, TEMPLATES[index])
 
 
 def test_a_template_that_takes_parts(answers):
-    encoder = ChatEncoder(load_model("demo", chat_template=PARTS_TEMPLATE), HistoryCache(0))
+    encoder = ChatEncoder(load_model("demo", chat_template=PARTS_TEMPLATE))
     assert encode(encoder, **PARTS_CHAT).text.decode() == answers["dialect"][-1]["text"] == "(a)()(b)..c."
 
 
 def test_the_choice_among_template_files(files_model, answers):
-    encoder = ChatEncoder(load_model(str(files_model)), HistoryCache(0))
+    encoder = ChatEncoder(load_model(str(files_model)))
     texts = [encode(encoder, **chat).text.decode() for chat in FILES_CHATS]
     assert texts == [answer["text"] for answer in answers["files"]] == ["file", "tools", "tools"]

@@ -41,7 +41,7 @@ class HarmonyEncoder:
         ids = b"".join([ids_of[piece] for piece in pieces])
         options = structs.replace(options, add_special_tokens=False)
         encoded = checked(self._model.apply_options(prompt, ids, options))
-        encoded.text, encoded.cache_miss_bytes = prompt if return_text else b"", len(prompt)
+        encoded.text, encoded.text_bytes = prompt if return_text else b"", len(prompt)
         return encoded
 
     def _opening(self, dialogue: Dialogue) -> Iterator[Turn]:

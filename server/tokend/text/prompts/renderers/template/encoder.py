@@ -1,4 +1,4 @@
-"""Encodes chats: render, escape if asked, take what the history cache has, and encode the rest."""
+"""Encodes chats: render, escape if asked, and encode."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -15,9 +15,7 @@ from tokend.text.prompts.images.chat_images import ChatImages
 from tokend.text.prompts.images.estimate import NO_IMAGES, Estimate, check_estimate, scan
 from tokend.text.prompts.images.limits import DEFAULT_IMAGE_LIMITS, ImageLimits
 from tokend.text.prompts.json_input import DEFAULT_JSON_LIMITS, JsonLimits
-from tokend.text.prompts.renderers.template.boundaries import choose_boundary
 from tokend.text.prompts.renderers.template.escaping.escaper import Escaped, Escaper
-from tokend.text.prompts.renderers.template.history import HistoryCache, Lookup
 from tokend.text.prompts.renderers.template.jinja.sandbox import BrokenTemplate
 from tokend.text.prompts.renderers.template.template import ChatTemplate, choose_template
 from tokend.text.spec import Json
@@ -38,7 +36,6 @@ class _ModelTemplate:
     def __init__(self, model: Model, source: str, json_limits: JsonLimits) -> None:
         self._model = model
         self.jinja = ChatTemplate(source, model.special_tokens, json_limits)
-        self.boundary = choose_boundary(model, self.jinja)
 
     @cached_property
     def escaper(self) -> Escaper:
@@ -47,16 +44,17 @@ class _ModelTemplate:
 
 @dataclass(slots=True)
 class _Job:
-    """A rendered chat that waits for the ids of its missing segments."""
+    """A rendered chat that waits for its ids."""
 
     chat: Chat
     template: _ModelTemplate
     prompt: bytes
     escaped: Escaped | None
-    # One for each piece. Only escaping makes more than one.
-    lookups: list[Lookup]
-    is_cached: bool
     images: ChatImages
+
+    @property
+    def pieces(self) -> Sequence[bytes]:
+        return self.escaped.pieces if self.escaped else [self.prompt]
 
 
 class ChatEncoder:
@@ -65,15 +63,11 @@ class ChatEncoder:
     def __init__(
         self,
         model: Model,
-        cache: HistoryCache,
         max_render_bytes: int = DEFAULT_MAX_RENDER_BYTES,
         json_limits: JsonLimits = DEFAULT_JSON_LIMITS,
         image_limits: ImageLimits = DEFAULT_IMAGE_LIMITS,
     ) -> None:
         self._model = model
-        self._cache = cache
-        # Names this tokenizer in the shared cache, without keeping the model alive.
-        self._cache_key = object()
         self._max_render_bytes = max_render_bytes
         self._image_limits = image_limits
         self._max_json_values = json_limits.values
@@ -126,14 +120,8 @@ class ChatEncoder:
     def _encode(
         self, chats: Sequence[Chat], options: EncodeOptions, threads: int
     ) -> list[Encoded | InvalidInput]:
-        jobs = [self._start(chat, options) for chat in chats]
-        texts = [
-            segment.text
-            for job in jobs
-            if isinstance(job, _Job)
-            for lookup in job.lookups
-            for segment in lookup.missing
-        ]
+        jobs = [self._start(chat) for chat in chats]
+        texts = [piece for job in jobs if isinstance(job, _Job) for piece in job.pieces]
         fresh = iter(
             self._model.backend.encode(
                 texts,
@@ -175,7 +163,7 @@ class ChatEncoder:
     def _images_of(self, chat: Chat) -> ChatImages:
         return self.new_images(chat.mm_processor_kwargs) if chat.images is None else chat.images
 
-    def _start(self, chat: Chat, options: EncodeOptions) -> _Job | InvalidInput:
+    def _start(self, chat: Chat) -> _Job | InvalidInput:
         try:
             template = self._template_for(chat.tools is not None)
             variables = template.jinja.variables(chat, images := self._images_of(chat))
@@ -184,31 +172,18 @@ class ChatEncoder:
             escaped = template.escaper.escape(chat, variables, prompt) if chat.escape_content else None
         except InvalidInput as error:
             return error.with_traceback(None)
-        # With special tokens split, the boundary may be no token at all.
-        boundary = template.boundary if self._cache.max_bytes and not options.split_special_tokens else None
-        lookups = [
-            self._cache.look_up(self._cache_key, piece, boundary) if boundary else Lookup.uncached(piece)
-            for piece in (escaped.pieces if escaped else [prompt])
-        ]
-        return _Job(chat, template, prompt, escaped, lookups, is_cached=boundary is not None, images=images)
+        return _Job(chat, template, prompt, escaped, images)
 
     def _finish(
         self, job: _Job, fresh: Iterator[bytes | InvalidInput], options: EncodeOptions
     ) -> Encoded | InvalidInput:
         # Every result is taken, even after an error, since the next job's come after them.
-        error, missed = None, 0
-        for lookup in job.lookups:
-            for segment, result in zip(lookup.missing, fresh, strict=False):
-                missed += segment.text_bytes
-                if isinstance(result, bytes):
-                    segment.ids = result
-                else:
-                    error = result
-            if job.is_cached and not error:
-                self._cache.store(lookup)
-        ids = error or _joined_ids(job)
-        if isinstance(ids, InvalidInput):
-            return ids
+        results = [next(fresh) for _ in job.pieces]
+        try:
+            pieces = [checked(result) for result in results]
+            ids = job.template.escaper.join(job.escaped, pieces) if job.escaped else pieces[0]
+        except InvalidInput as error:
+            return error.with_traceback(None)
         if options.add_special_tokens:
             ids = self._prefix + ids + self._suffix
         if job.images:
@@ -216,19 +191,5 @@ class ChatEncoder:
         else:
             encoded = self._model.apply_options(job.prompt, ids, options)
         if isinstance(encoded, Encoded):
-            if job.chat.return_text:
-                encoded.text = job.prompt
-            if self._cache.max_bytes:
-                encoded.cache_miss_bytes = min(missed, len(job.prompt))
-                encoded.cache_hit_bytes = len(job.prompt) - encoded.cache_miss_bytes
+            encoded.text, encoded.text_bytes = job.prompt if job.chat.return_text else b"", len(job.prompt)
         return encoded
-
-
-def _joined_ids(job: _Job) -> bytes | InvalidInput:
-    pieces = [b"".join([segment.ids for segment in lookup.segments]) for lookup in job.lookups]
-    if job.escaped is None:
-        return pieces[0]
-    try:
-        return job.template.escaper.join(job.escaped, pieces)
-    except InvalidInput as error:
-        return error.with_traceback(None)
