@@ -1,19 +1,19 @@
-"""Encodes Harmony messages with the model's own engine.
+"""Encodes Harmony messages with the model's own backend.
 
 Harmony encodes each text apart, as plain text. So a marker in a message never becomes a control token.
 """
 
 from collections.abc import Iterator
 from datetime import date
-from importlib import import_module
 
 from msgspec import structs
 
-from tokend.errors import checked
+from tokend.errors import BadField, checked
 from tokend.text.backends.interface import pack_ids
 from tokend.text.model import Model
 from tokend.text.prompts.apis.fields import Limits
 from tokend.text.prompts.renderers.harmony.controls import Control
+from tokend.text.prompts.renderers.harmony.tools import tools_text
 from tokend.text.prompts.renderers.harmony.turns import Dialogue, Turn, instructions_turn
 from tokend.text.tasks import Encoded, EncodeOptions
 
@@ -21,8 +21,6 @@ from tokend.text.tasks import Encoded, EncodeOptions
 class HarmonyEncoder:
     def __init__(self, model: Model, limits: Limits) -> None:
         self._model, self._limits = model, limits
-        # It takes 70 MB, which other models should not pay.
-        self._preamble = import_module("tokend.text.prompts.renderers.harmony.preamble")
         ids = {token.content: token.id for token in model.added_tokens}
         self._controls = {control: pack_ids([ids[control.value]]) for control in Control}
 
@@ -33,7 +31,7 @@ class HarmonyEncoder:
         prompt = b"".join(
             [texts[piece] if isinstance(piece, str) else piece.value.encode() for piece in pieces]
         )
-        self._limits.check("max_render_bytes", len(prompt), "a rendered chat of {} bytes")
+        self._check_size(len(prompt))
         results = self._model.backend.encode(
             list(texts.values()), add_special_tokens=False, split_special_tokens=True, threads=threads
         )
@@ -47,12 +45,26 @@ class HarmonyEncoder:
     def _opening(self, dialogue: Dialogue) -> Iterator[Turn]:
         today = self._model.render_settings.date or date.today().isoformat()
         functions, instructions = dialogue.functions, dialogue.instructions
-        yield Turn("system", [self._preamble.system_text(today, dialogue.reasoning_effort, bool(functions))])
+        yield Turn("system", [system_text(today, dialogue.reasoning_effort, bool(functions))])
         if instructions or dialogue.has_tools:
             sections = [] if instructions is None else instructions_turn(instructions).texts
             if functions:
-                sections.append(self._preamble.tools_text(functions))
+                sections.append(tools_text(functions, self._check_size))
             yield Turn("developer", ["\n\n".join(sections)])
+
+    def _check_size(self, size: int) -> None:
+        self._limits.check("max_render_bytes", size, "a rendered chat of {} bytes or more")
+
+
+def system_text(today: str, effort: str | None, has_functions: bool) -> str:
+    if effort not in (None, "low", "medium", "high"):
+        raise BadField("reasoning_effort", f"cannot be {effort!r} for Harmony; use low, medium or high")
+    return (
+        "You are ChatGPT, a large language model trained by OpenAI.\n"
+        f"Knowledge cutoff: 2024-06\nCurrent date: {today}\n\nReasoning: {effort or 'medium'}\n\n"
+        "# Valid channels: analysis, commentary, final. Channel must be included for every message."
+        + ("\nCalls to these tools must go to the commentary channel: 'functions'." if has_functions else "")
+    )
 
 
 def _without_old_analysis(turns: list[Turn]) -> list[Turn]:
