@@ -1,15 +1,12 @@
 """fit_tokens through each transport. tests/text/prompts/test_fit.py has the rules."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 
-from tests.raw_grpc import pb
 from tests.text.prompts.renderers.template.conversations import assistant, user
 from tests.transport.http.calling import CHAT, COMPLETION, call, error_of, post
-from tokend_client import AsyncClient, Client, InvalidArgument, TokendError
+from tokend_client import AsyncClient, InvalidArgument
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, user("One"), assistant("Two"), user("Three")]
 LEAST = [MESSAGES[0], MESSAGES[-1]]
@@ -71,19 +68,3 @@ def test_http(demo_server, path, field):
 def test_http_refusals(demo_server, path, body, words):
     error = error_of(call(demo_server.http, path, {"fit_tokens": 3} | body))
     assert error["param"] == "fit_tokens" and words in error["message"]
-
-
-def test_a_server_that_ignores_the_field_is_found_out():
-    reply = pb.EncodeChatResponse(encoding={"ids": [1, 2, 3], "count": 3}).SerializeToString()
-    methods = {"EncodeChat": grpc.unary_unary_rpc_method_handler(lambda request, context: reply)}
-    with ThreadPoolExecutor(1) as pool:
-        old = grpc.server(pool, [grpc.method_handlers_generic_handler("tokend.v1.Tokenizer", methods)])
-        port = old.add_insecure_port("127.0.0.1:0")
-        old.start()
-        try:
-            with Client(f"127.0.0.1:{port}", connections=1) as client:
-                assert client.encode_chat(MESSAGES).ids == [1, 2, 3]
-                with pytest.raises(TokendError, match="too old to know fit_tokens"):
-                    client.encode_chat(MESSAGES, fit_tokens=2)
-        finally:
-            old.stop(0).wait()

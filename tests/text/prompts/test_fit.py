@@ -64,7 +64,7 @@ def image_part(rng):
 
 
 def generate(rng, api, has_images):
-    """The messages, and where a chat may start again. The first is the end of the system messages."""
+    """The chat, and then each shorter one that is allowed, longest first."""
 
     def text():
         return "a" + "".join(rng.choices(HARMLESS, k=rng.choice([0, 3, 10, 60])))
@@ -79,11 +79,15 @@ def generate(rng, api, has_images):
         starts.add(len(messages))
         with_image = has_images and rng.random() < 0.4
         messages.append(user([image_part(rng), {"type": "text", "text": text()}] if with_image else text()))
-        for _ in range(rng.choice([0, 0, 1, 2])):
+        steps = []
+        for _ in range(rng.choice([0, 0, 1, 2, 4])):
+            steps.append(len(messages))
             # Ids repeat, as with clients that count from zero in each reply.
             call, result = call_and_result(api, f"call_{rng.randrange(2)}", text())
             messages += [call, user("Hurry up."), result] if rng.random() < 0.3 else [call, result]
-    return messages, sorted(starts)
+    system, turn = messages[: min(starts)], messages[max(starts)]
+    without_turns = [system + messages[start:] for start in sorted(starts)]
+    return without_turns + [[*system, turn, *messages[step:]] for step in steps[1:]]
 
 
 @pytest.mark.parametrize(
@@ -97,19 +101,19 @@ def generate(rng, api, has_images):
 def test_the_fewest_turns_are_dropped(name, api):
     for seed in range(8):
         rng = random.Random(seed)
-        messages, starts = generate(rng, api, has_images=name in ("gemma4", "qwen3vl"))
+        messages, *_ = chats = generate(rng, api, has_images=name in ("gemma4", "qwen3vl"))
         tools = TOOLS[api or "chat"] if seed % 2 else None
-        shorter = [encode(name, api, messages[: starts[0]] + messages[at:], None, tools) for at in starts]
+        shorter = [encode(name, api, chat, None, tools) for chat in chats]
         limits = [each.count - less for each in shorter for less in (0, 1)]
         for limit in [*rng.sample(limits, min(4, len(limits))), *limits[:2], *limits[-2:]]:
             got = encode(name, api, messages, limit, tools)
-            fitting = [(at, each) for at, each in zip(starts, shorter, strict=True) if each.count <= limit]
+            fitting = [(chat, each) for chat, each in zip(chats, shorter, strict=True) if each.count <= limit]
             if not fitting:
                 assert f"the least possible chat needs {shorter[-1].count} ids" in str(got)
                 continue
-            start, expected = fitting[0]
+            kept, expected = fitting[0]
             assert (got.ids, got.text, got.images) == (expected.ids, expected.text, expected.images)
-            assert got.dropped_messages == start - starts[0]
+            assert got.dropped_messages == len(messages) - len(kept)
 
 
 @pytest.mark.parametrize("estimate", ["right", "random", "refused"])
@@ -122,20 +126,60 @@ def test_the_search_is_exact_whatever_the_estimate_and_short_if_it_is_right(esti
         rendered.append(len(some))
         return 5 + sum(message["ids"] for message in some)
 
-    def count_sample(some):
-        if estimate == "refused":
+    def encode_only(some, options, is_sample):
+        if is_sample and estimate == "refused":
             raise InvalidInput("no")
-        return count(some) if estimate == "right" else rng.randrange(50_000)
+        return Encoded(b"", rng.randrange(50_000) if is_sample and estimate == "random" else count(some))
 
     counts = [count(messages[start:]) for start in range(0, 999, 2)]
     for limit in [counts[0] - 1, counts[-1], *(rng.randrange(counts[-1], counts[0]) for _ in range(40))]:
         rendered.clear()
         whole = Encoded(b"", count(messages))
-        got = fit.fit(
-            whole, limit, lambda: (messages, messages), lambda m: Encoded(b"", count(m)), count_sample
-        )
+        got = fit.fit(whole, limit, BARE, lambda: (messages, messages), encode_only, {"ids": 1})
         assert got.dropped_messages == 2 * next(i for i, each in enumerate(counts) if each <= limit)
         assert len(rendered) <= 40 and (estimate != "right" or sum(rendered) <= 3.7 * len(messages))
+
+
+@pytest.mark.parametrize(
+    ("name", "api"),
+    [
+        *((name, api) for name in ("demo", "gemma4", "qwen3") for api in (None, *TOOLS)),
+        *(("gptoss", api) for api in TOOLS),
+    ],
+)
+def test_an_agents_oldest_calls_are_dropped_with_their_results(name, api):
+    def step(number):
+        """Two calls at once, and their results."""
+        (a, one), (b, two) = (call_and_result(api, f"{number}{side}", f"Found {number}.") for side in "ab")
+        if api == "responses":
+            return [
+                {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm."}]},
+                a,
+                b,
+                one,
+                two,
+            ]
+        if api == "messages":
+            return [assistant(a["content"] + b["content"]), user(one["content"][:1] + two["content"][:1])]
+        return [assistant("", tool_calls=a["tool_calls"] + b["tool_calls"], reasoning="Hm."), one, two]
+
+    def chat(first):
+        calls = [message for number in range(first, 100) for message in step(number)]
+        return [{"role": "system", "content": "Be brief."}, user("Find it."), *calls]
+
+    tools = TOOLS[api or "chat"]
+    for first in (1, 60, 99):
+        expected = encode(name, api, chat(first), None, tools)
+        for limit in (expected.count, encode(name, api, chat(first - 1), None, tools).count - 1):
+            got = encode(name, api, chat(0), limit, tools)
+            assert (got.ids, got.dropped_messages) == (expected.ids, first * len(step(0)))
+    assert f"needs {expected.count} ids" in str(encode(name, api, chat(0), expected.count - 1, tools))
+
+
+def test_calls_are_dropped_from_a_chat_with_no_user_turn():
+    system, steps = {"role": "system", "content": "Go."}, [call_and_result(None, id, "7") for id in "ab"]
+    least = encode("demo", None, [system, *steps[1]])
+    assert encode("demo", None, [system, *steps[0], *steps[1]], least.count).ids == least.ids
 
 
 def test_a_result_with_no_id_stays_with_the_latest_call():

@@ -1,16 +1,15 @@
-"""Fits a chat to a number of ids, by dropping the fewest oldest turns.
+"""Fits a chat to a number of ids, by dropping the fewest oldest turns, and then the oldest tool calls.
 
 It works on the caller's own list, whichever API that is for. So the result is exactly what the shorter
 chat would have given, with its images and whatever the template or Harmony makes of it.
 
-Dropping a turn is taken never to add ids. A bisection of whole chats would render a long one ten times,
+Dropping messages is taken never to add ids. A bisection of whole chats would render a long one ten times,
 so the cut is first estimated from samples that add up to about one render. Two whole chats confirm it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import takewhile
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import structs
 
@@ -20,66 +19,70 @@ from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
 T = TypeVar("T")
 
-# Ends each sample, so that a template treats the turns before it as history.
+# Stands for the last user turn in a sample, since templates treat what is before and after it differently.
 SHORT_QUESTION: Json = {"role": "user", "content": "?"}
-SAMPLE_OPTIONS = EncodeOptions(add_special_tokens=False, count_only=True)
 
+_SAMPLE_OPTIONS = EncodeOptions(add_special_tokens=False, count_only=True)
 _INSTRUCTING = ("system", "developer")
 _SPEAKING = ("user", "assistant")
 _RESULT_ROLES = ("tool", "function", "ipython")
 
 
-def refuse_truncation(options: EncodeOptions) -> None:
-    if options.max_tokens is not None:
-        raise BadField("fit_tokens", "cannot be combined with truncation; ask for only one of them")
-
-
 def fit_chat(
     encode: Callable[[Chat, EncodeOptions], Encoded], chat: Chat, limit: int, options: EncodeOptions
 ) -> Encoded:
-    refuse_truncation(options)
-    shorter = partial(structs.replace, chat, estimated_image_bytes=0)
-    return fit(
-        encode(chat, options),
-        limit,
-        lambda: (chat.messages, chat.messages),
-        lambda kept: encode(shorter(messages=kept), options),
-        lambda some: encode(shorter(messages=[*some, SHORT_QUESTION], tools=None), SAMPLE_OPTIONS).count,
-    )
+    def encode_only(messages: list[Any], options: EncodeOptions, is_sample: bool) -> Encoded:
+        tools = None if is_sample else chat.tools
+        return encode(structs.replace(chat, messages=messages, tools=tools, estimated_image_bytes=0), options)
+
+    def read() -> tuple[list[Json], list[Json]]:
+        return chat.messages, chat.messages
+
+    return fit(encode(chat, options), limit, options, read, encode_only, SHORT_QUESTION)
 
 
 def fit(
     whole: Encoded,
     limit: int,
+    options: EncodeOptions,
     read: Callable[[], tuple[list[T], list[Json]]],
-    encode: Callable[[list[T]], Encoded],
-    count_sample: Callable[[list[T]], int],
+    encode_only: Callable[[list[T], EncodeOptions, bool], Encoded],
+    question: T,
 ) -> Encoded:
     """Raises InvalidInput.
 
     Args:
         whole: The chat with all its messages, which are thereby known to be valid.
         limit: The most ids.
-        read: Gives the messages as the next two take them, and as JSON objects.
-        encode: The chat with only these messages.
-        count_sample: The ids of these messages and SHORT_QUESTION, with no tools or instructions.
+        options: Those that `whole` was encoded with.
+        read: Gives the messages as `encode_only` takes them, and as JSON objects.
+        encode_only: The chat with only these messages. If told that it is a sample, with no tools either.
+        question: SHORT_QUESTION, as `encode_only` takes it.
     """
+    if options.max_tokens is not None:
+        raise BadField("fit_tokens", "cannot be combined with truncation; ask for only one of them")
     whole.dropped_messages = 0
     if whole.count <= limit:
         return whole
     messages, parsed = read()
-    starts = _possible_starts(parsed)
-    head, last = starts[0], len(starts) - 1
-    keeps_tools = any(map(_sets_tools, parsed[starts[last] :]))
+    cuts = _possible_cuts(parsed)
+    starts = cuts.starts
+    keeps_tools = any(map(_sets_tools, parsed[starts[-1] :]))
     # Memory was set aside for one encode, and the tries would come on top of these.
     del parsed
     whole.ids, whole.offsets, whole.text, whole.tokens = b"", b"", b"", None
+
+    def count_between(start: int, end: int) -> int:
+        turns, calls = messages[start : min(end, cuts.turn.start)], messages[max(start, cuts.turn.stop) : end]
+        return encode_only([*turns, question, *calls], _SAMPLE_OPTIONS, True).count
+
     # The chat is too long from starts[low], and fits from starts[high].
-    low, high, step = 0, last + 1, 1
+    low, high, step = 0, len(starts), 1
     count, best = whole.count, None
-    index = _estimate(count_sample, messages, starts, whole.count - limit, whole.count)
+    index = _estimate(count_between, starts, whole.count - limit, whole.count)
     while high - low > 1:
-        encoded = encode(messages[:head] + messages[starts[index] :])
+        encoded = encode_only(kept := cuts.kept(messages, starts[index]), options, False)
+        encoded.dropped_messages = len(messages) - len(kept)
         if encoded.count <= limit:
             high, best, index = index, encoded, index - step
         else:
@@ -89,25 +92,22 @@ def fit(
         raise BadField(
             "fit_tokens",
             f"is {limit}, but the least possible chat needs {count} ids; allow more, or shorten the system "
-            "messages, the tools or the last turn"
+            "messages, the tools, the last user turn or the last tool results"
             + (". A message that changes the tools is never dropped" if keeps_tools else ""),
         )
-    best.dropped_messages = starts[high] - head
     return best
 
 
-def _estimate(
-    count: Callable[[list[T]], int], messages: list[T], starts: list[int], excess: int, total: int
-) -> int:
-    """The first of `starts` that drops `excess` ids, if the ids of turns simply add up."""
+def _estimate(count_between: Callable[[int, int], int], starts: list[int], excess: int, total: int) -> int:
+    """The first of `starts` that drops `excess` ids, if the ids of messages simply add up."""
     low, high = 0, len(starts) - 1
     # When little has to go, the whole chats cost the most, so the samples stay near the start.
     reach = 1 + 2 * high * excess // total
     try:
-        overhead = count([]) if high > 1 else 0
+        overhead = count_between(0, 0) if high > 1 else 0
         while high - low > 1:
             middle, reach = min((low + high) // 2, low + reach), 2 * reach
-            ids = count(messages[starts[low] : starts[middle]]) - overhead
+            ids = count_between(starts[low], starts[middle]) - overhead
             if ids >= excess:
                 high = middle
             else:
@@ -117,18 +117,30 @@ def _estimate(
     return high
 
 
-def _possible_starts(messages: Sequence[Json]) -> list[int]:
-    """Where the leading system messages end, and then each user's turn at which a chat may start again."""
+class _Cuts(NamedTuple):
+    # Where a chat may go on after its leading system messages. The first is where those end.
+    starts: list[int]
+    # The last user turn, which stays: one message, or none in a chat that has no such turn.
+    turn: slice
+
+    def kept(self, messages: list[T], start: int) -> list[T]:
+        turn = messages[self.turn] if start > self.turn.start else []
+        return messages[: self.starts[0]] + turn + messages[start:]
+
+
+def _possible_cuts(messages: Sequence[Json]) -> _Cuts:
+    """A chat may go on at each user turn and, after the last, at each reply to tool results."""
     head = sum(1 for _ in takewhile(_is_instruction, messages))
-    starts, latest_call = [head], None
+    starts, latest_call, follows_result = [head], None, False
     calls: dict[str, int] = {}
     first_to_keep = len(messages)
     for index, message in enumerate(messages[head:], head):
-        is_start = index > head and message.get("role") == "user"
+        is_start = index > head and (follows_result or message.get("role") == "user")
+        follows_result = False
         if not _is_plain(message):
             for call_id in _results(message):
-                is_start = False
-                # Some clients give no ids. A turn that began after the call is no place to start.
+                is_start, follows_result = False, True
+                # Some clients give no ids. Nowhere between a call and its result is a place to start.
                 call = calls.get(call_id, latest_call)
                 while call is not None and starts[-1] > call:
                     starts.pop()
@@ -138,7 +150,10 @@ def _possible_starts(messages: Sequence[Json]) -> list[int]:
                 first_to_keep = min(first_to_keep, index)
         if is_start:
             starts.append(index)
-    return [start for start in starts if start <= first_to_keep]
+    turns = [start for start in starts if start < len(messages) and messages[start].get("role") == "user"]
+    turn = slice(turns[-1], turns[-1] + 1) if turns else slice(head, head)
+    allowed = sorted({head, *turns, *(start for start in starts if start > turn.start)})
+    return _Cuts([start for start in allowed if start <= first_to_keep], turn)
 
 
 def _is_plain(message: Json) -> bool:

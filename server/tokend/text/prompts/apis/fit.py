@@ -8,7 +8,7 @@ from msgspec import Raw, structs
 
 from tokend.text.prompts.apis.bodies import Responses
 from tokend.text.prompts.apis.fields import ABSENT, Limits, parse_field
-from tokend.text.prompts.fit import SAMPLE_OPTIONS, SHORT_QUESTION, fit, refuse_truncation
+from tokend.text.prompts.fit import SHORT_QUESTION, fit
 from tokend.text.tasks import Encoded, EncodeOptions
 
 if TYPE_CHECKING:
@@ -25,23 +25,17 @@ def fit_request(
     options: EncodeOptions,
     limits: Limits,
 ) -> Encoded:
-    refuse_truncation(options)
     body, name = request.body, "input" if isinstance(request.body, Responses) else "messages"
     bare = {field: value for field, value in _NOT_IN_SAMPLES.items() if hasattr(body, field)}
 
-    def with_only(messages: list[Raw], **changes: Any) -> "Request":
-        shorter = structs.replace(body, **{name: Raw(msgspec.json.encode(messages))}, **changes)
-        return structs.replace(request, body=shorter, estimated_image_bytes=0)
+    def encode_only(messages: list[Raw], options: EncodeOptions, is_sample: bool) -> Encoded:
+        changes = {name: Raw(msgspec.json.encode(messages)), **(bare if is_sample else {})}
+        shorter = structs.replace(request, body=structs.replace(body, **changes), estimated_image_bytes=0)
+        return encode(shorter, options)
 
     def read() -> tuple[list[Raw], list[Any]]:
         field = getattr(body, name)
         parsed = parse_field(field, name, Any, limits)
         return (msgspec.json.decode(field, type=list[Raw]), parsed) if isinstance(parsed, list) else ([], [])
 
-    return fit(
-        encode(request, options),
-        limit,
-        read,
-        lambda messages: encode(with_only(messages), options),
-        lambda messages: encode(with_only([*messages, _SHORT_QUESTION], **bare), SAMPLE_OPTIONS).count,
-    )
+    return fit(encode(request, options), limit, options, read, encode_only, _SHORT_QUESTION)
