@@ -32,6 +32,9 @@ def ask(address: str, model: str, cases: Iterable[Case], fields: Sequence[str]) 
     with contextlib.closing(http.client.HTTPConnection(address, timeout=120)) as connection:
         for case in cases:
             status, reply = post(connection, case.path, {"model": model, **case.body})
+            if status != 200 and "status" in fields:
+                yield [{"status": status}]
+                continue
             if status != 200:
                 yield f"{status} {reply['error']['message']}"
                 continue

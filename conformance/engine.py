@@ -12,7 +12,7 @@ from conformance.answers import post
 from conformance.suites import BUILD, DATE, Suite
 from harness.server import wait_until
 
-VERSION = "0.35.0"
+VERSION = "0.36.0"
 
 _HERE = Path(__file__).parent
 # Their own requirements would bring CUDA.
@@ -83,9 +83,16 @@ def running(
             process.kill()
 
 
+def run_module(name: str, *arguments: str) -> None:
+    """Runs one of this package's modules in vLLM's environment."""
+    command = [f"{environment()}/bin/python", "-m", name, *arguments]
+    quiet = {"VLLM_LOGGING_LEVEL": "ERROR", "TRANSFORMERS_VERBOSITY": "error"}
+    subprocess.run(command, env={**os.environ, **_VARIABLES, **quiet}, check=True)
+
+
 def flags_for(suite: Suite) -> list[str]:
     reconfigurable = ["--middleware", "conformance.vllm_middleware.reconfigure"] if suite.template else []
-    return [*suite.vllm_flags, *reconfigurable]
+    return [*suite.vllm_flags, "--trust-request-mm-kwargs", *reconfigurable]
 
 
 def reconfigure(address: str, suite: Suite) -> None:

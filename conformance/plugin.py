@@ -141,7 +141,7 @@ def _check_model(model: str, count: int, address: str) -> None:
         return [make(Random(f"{seed} {index}")) for index in range(number)]
 
     def tokend(source: Path = folder, *more: str) -> Server:
-        return stack.enter_context(Server(source, "--like-transformers", f"--listen={address}", *more))
+        return stack.enter_context(Server(source, f"--listen={address}", *more))
 
     def vllm(name: str, more: Sequence[str]) -> _Vllm:
         return _Vllm(name, stack.enter_context(engine.running(name, folder, [*flags, *more], variables))[0])

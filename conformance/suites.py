@@ -10,7 +10,9 @@ from typing import Any
 
 import tokend
 from conformance.cases import Case, any_chat, any_request, images
+from conformance.cases.context import CONTEXT_LENGTH, near_the_context_length
 from conformance.cases.known import KNOWN
+from conformance.cases.values import Json
 
 BUILD = Path(__file__).parent.parent / "build" / "conformance"
 # Harmony's system message has the date.
@@ -18,6 +20,33 @@ DATE = "2026-01-15"
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _HUB = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+
+_LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 131072}
+_MIRROR = (_TEMPLATES / "mirror.jinja").read_text()
+_SAVED_ON_WINDOWS = "\ufeff" + _MIRROR.replace("\n", "\r\n")
+_DEMO = Path(tokend.__file__).parent / "demo"
+# Each is the demo or another model, with some files replaced, or given more keys.
+_EDITED: dict[str, tuple[str | Path, dict[str, str | Json]]] = {
+    "demo": (_DEMO, {"config.json": _LLAMA}),
+    "short": (
+        _DEMO,
+        {
+            "config.json": _LLAMA | {"max_position_embeddings": CONTEXT_LENGTH},
+            "tokenizer_config.json": {"model_max_length": 131072},
+        },
+    ),
+    "template_files": (
+        _DEMO,
+        {
+            "config.json": _LLAMA,
+            "chat_template.jinja": _SAVED_ON_WINDOWS,
+            "additional_chat_templates/tool_use.jinja": f"With tools: {_MIRROR}",
+            # Only a processor reads it, and this model has none.
+            "chat_template.json": {"chat_template": f"Unused: {_MIRROR}"},
+        },
+    ),
+    "processor": ("qwen3vl", {"chat_template.json": {"chat_template": f"Processor: {_MIRROR}"}}),
+}
 
 
 class MissingModel(Exception):
@@ -27,12 +56,13 @@ class MissingModel(Exception):
 @dataclass(frozen=True)
 class Suite:
     name: str
-    # "demo", a name in _HUB, or a folder in $TOKEND_TEST_TOKENIZERS.
+    # A name in _EDITED or in _HUB, or a folder in $TOKEND_TEST_TOKENIZERS.
     model: str
     make_case: Callable[[Random], Case] = any_request
     count: int = 700
     # Paths into a reply, such as "features.mm_hashes". One that is absent counts as null.
-    fields: Sequence[str] = ("token_ids", "tokens")
+    # With "status" among them, tokend must also refuse what vLLM refuses.
+    fields: Sequence[str] = ("token_ids", "tokens", "max_model_len")
     tokend_flags: Sequence[str] = ()
     # Suites with the same model and the same of these share one vLLM.
     vllm_flags: Sequence[str] = ("--tool-call-parser", "hermes")
@@ -56,7 +86,7 @@ class Suite:
 
 def _image_suite(model: str, chats: images.ImageChats, parser: str = "hermes") -> Suite:
     fields = ("token_ids", "tokens", "token_offsets", "features.mm_hashes", "features.mm_placeholders")
-    vllm_flags = ("--tool-call-parser", parser, "--trust-request-mm-kwargs")
+    vllm_flags = ("--tool-call-parser", parser)
     return Suite(f"{model}_images", model, chats, 250, fields, ("--mm-hash-model", model), vllm_flags)
 
 
@@ -70,9 +100,22 @@ SUITES = [
     Suite("qwen3vl", "qwen3vl", fixed_cases=KNOWN),
     _image_suite("qwen3vl", images.QWEN_VL),
     Suite("gptoss", "gptoss", count=900, vllm_flags=("--tool-call-parser", "openai"), fixed_cases=KNOWN),
-    Suite("smollm2", "smollm2", tokend_flags=("--like-transformers",)),
+    Suite("smollm2", "smollm2"),
+    Suite("processor", "processor", any_chat, count=60),
+    Suite("template_files", "template_files", any_chat, count=150),
+    Suite("derived_length", "short", near_the_context_length, count=200),
+    Suite(
+        "max_model_len",
+        "short",
+        near_the_context_length,
+        count=600,
+        fields=("token_ids", "tokens", "max_model_len", "status"),
+        # vLLM has the same length, from config.json.
+        tokend_flags=("--max-model-len", str(CONTEXT_LENGTH)),
+    ),
     Suite("mirror", "demo", count=400, template=_TEMPLATES / "mirror.jinja"),
     Suite("mirror_parts", "demo", count=400, template=_TEMPLATES / "mirror_parts.jinja"),
+    Suite("windows_template", "demo", any_chat, count=20, template=_TEMPLATES / "saved_on_windows.jinja"),
     Suite(
         "flags",
         "demo",
@@ -93,8 +136,8 @@ def template_suites(folder: Path) -> Iterator[Suite]:
 
 
 def folder_of(model: str) -> Path:
-    if model == "demo":
-        return _demo_with_config()
+    if model in _EDITED:
+        return _edited(model)
     if model in _HUB:
         from huggingface_hub import snapshot_download
 
@@ -108,12 +151,16 @@ def folder_of(model: str) -> Path:
     return folder.absolute()
 
 
-def _demo_with_config() -> Path:
+def _edited(model: str) -> Path:
     """Each file is replaced in one step, since tests run side by side."""
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 131072}
-    files = {path.name: path.read_bytes() for path in (Path(tokend.__file__).parent / "demo").iterdir()}
-    (folder := BUILD / "demo").mkdir(parents=True, exist_ok=True)
-    for name, content in (files | {"config.json": json.dumps(config).encode()}).items():
-        (draft := BUILD / f"{name}.{os.getpid()}").write_bytes(content)
-        draft.replace(folder / name)
-    return folder
+    original, changes = _EDITED[model]
+    source = original if isinstance(original, Path) else folder_of(original)
+    files = {path.name: path.read_bytes() for path in source.iterdir()}
+    for name, change in changes.items():
+        text = change if isinstance(change, str) else json.dumps(json.loads(files.get(name, "{}")) | change)
+        files[name] = text.encode()
+    for name, content in files.items():
+        (path := BUILD / model / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft := BUILD / f"draft.{os.getpid()}").write_bytes(content)
+        draft.replace(path)
+    return BUILD / model

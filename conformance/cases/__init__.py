@@ -14,4 +14,4 @@ def any_chat(random: Random) -> Case:
 
 
 def any_request(random: Random) -> Case:
-    return weighted(random, {any_chat: 20, openai.completions: 1})(random)
+    return weighted(random, {any_chat: 20, openai.completions: 2})(random)

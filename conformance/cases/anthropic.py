@@ -83,5 +83,14 @@ def _result(random: Random, call_id: str) -> Json:
     blocks = [_text_block(random, words) for words in texts(random)]
     if chance(random, 0.2):
         blocks.append({"type": "tool_reference", "tool_name": random.choice(values.TOOL_NAMES)})
+    if chance(random, 0.2):
+        blocks.insert(random.randint(0, len(blocks)), _foreign_block(random))
     content = some(random, 0.9, content=random.choice([text(random), blocks]))
     return {"type": "tool_result", "tool_use_id": call_id, **content, **some(random, 0.1, is_error=True)}
+
+
+def _foreign_block(random: Random) -> Json:
+    """One of Anthropic's that vLLM does not read."""
+    found = {"source": "kb://1", "title": text(random), "content": [_text_block(random, text(random))]}
+    document = {"source": {"type": "text", "media_type": "text/plain", "data": text(random)}}
+    return random.choice([{"type": "search_result", **found}, {"type": "document", **document}, {"text": 1}])

@@ -9,6 +9,12 @@ from conformance.cases.values import Case, Json, chance, some, text, weighted
 
 _FILES = 300
 _NEWLINES = ["a\n", "a\n\n", "a\n\n\n", "\nb", "\n\nb", "\n", "\n\n", "a\n\n\n\nb", ""]
+# They leave images as they are.
+_FOR_VIDEOS: list[Json] = [
+    {"fps": 2},
+    {"fps": 0.5, "do_sample_frames": True, "max_frames": 8},
+    {"num_frames": 4},
+]
 _CALL = {"name": "screenshot", "arguments": "{}"}
 
 
@@ -23,7 +29,7 @@ class ImageChats:
     def __call__(self, random: Random) -> Case:
         apis = {self._chat: 6, self._tokenize: 1, self._messages: 2, self._responses: 2}
         path, body = weighted(random, apis)(random)
-        body |= some(random, 0.35, mm_processor_kwargs=random.choice(self.processor_kwargs))
+        body |= some(random, 0.35, mm_processor_kwargs=random.choice([*self.processor_kwargs, *_FOR_VIDEOS]))
         return Case(path, body | {"mm_payload": "none"})
 
     def _chat(self, random: Random) -> Case:

@@ -30,7 +30,7 @@ def _truncation(random: Random, probability: float = 0.06) -> Json:
     if not chance(random, probability):
         return {}
     side = some(random, 0.6, truncation_side=random.choice(["left", "right"]))
-    return {"truncate_prompt_tokens": random.choice([2, 5, 30, -1]), **side}
+    return {"truncate_prompt_tokens": random.choice([1, 2, 5, 30, -1]), **side}
 
 
 def _chat(random: Random) -> Json:
@@ -40,9 +40,12 @@ def _chat(random: Random) -> Json:
     if chance(random, 0.8 if "call" in turns else 0.25):
         body["tools"] = [_tool(random, name) for name in values.tool_names(random)]
         body |= some(random, 0.2, tool_choice=random.choice(["auto", "none"]))
+    elif chance(random, 0.1):
+        body["tools"] = []
     if turns[-1] == "assistant" and chance(random, 0.5):
         body |= {"continue_final_message": True, "add_generation_prompt": False}
     body |= some(random, 0.1, add_generation_prompt=False, add_special_tokens=True, temperature=0.5)
+    body |= some(random, 0.05, include_reasoning=False, response_format={"type": "json_object"}, echo=True)
     body |= some(random, 0.2, reasoning_effort=values.effort(random))
     body |= some(random, 0.05, documents=[{"title": "Moon", "text": text(random)}])
     return body | values.template_args(random)

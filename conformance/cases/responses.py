@@ -20,7 +20,7 @@ def responses(random: Random) -> Case:
     body: Json = {"input": text(random) if chance(random, 0.1) else items}
     body |= some(random, 0.4, instructions=values.system_text(random))
     body |= some(random, 0.25, reasoning={"effort": values.effort(random)})
-    body |= some(random, 0.1, truncation="auto", store=False)
+    body |= some(random, 0.1, truncation="auto", store=False, min_tokens=2, top_k=5, max_output_tokens=9)
     if chance(random, 0.8 if "call" in roles else 0.25):
         body["tools"] = _tools(random)
         if chance(random, 0.15):
@@ -34,20 +34,40 @@ def _tools(random: Random) -> list[Json]:
 
 
 def _tool(random: Random, name: str) -> Json:
-    kind = weighted(random, {"function": 16, "custom": 1, "namespace": 1})
+    kind = weighted(random, {"function": 12, "custom": 2, "namespace": 1})
     if kind == "custom":
-        return {"type": kind, "name": name} | some(random, 0.7, description=text(random))
+        return _custom_tool(random, name)
     if kind == "namespace":
-        members = [values.function(random, each) for each in random.sample(["read", "write", "list"], 2)]
-        tools = [member | {"type": "function"} for member in members]
+        tools = [
+            _custom_tool(random, each)
+            if chance(random, 0.4)
+            else values.function(random, each) | {"type": "function"}
+            for each in random.sample(["read", "write", "list"], 2)
+        ]
         return {"type": kind, "name": "files", "description": "Files.", "tools": tools}
     return shuffled(random, {"type": kind, **values.function(random, name)})
+
+
+def _custom_tool(random: Random, name: str) -> Json:
+    grammar = {"type": "grammar", "syntax": random.choice(["lark", "regex"]), "definition": text(random)}
+    given = some(
+        random, 0.7, description=text(random), format=random.choice([grammar, grammar, {"type": "text"}])
+    )
+    return {"type": "custom", "name": name, **given, **some(random, 0.2, defer_loading=True)}
+
+
+def _agent_message(random: Random) -> Json:
+    keys = {"input_text": "text", "encrypted_content": "encrypted_content"}
+    parts = [{"type": (kind := random.choice(list(keys))), keys[kind]: words} for words in texts(random)]
+    return {"type": "agent_message", "author": "planner", "recipient": "coder", "content": parts}
 
 
 def _items(random: Random, role: str) -> Iterator[Json]:
     if role in ("assistant", "call") and chance(random, 0.4):
         yield _reasoning(random)
-    if role != "call" or chance(random, 0.3):
+    if role == "user" and chance(random, 0.1):
+        yield _agent_message(random)
+    elif role != "call" or chance(random, 0.3):
         yield _message(random, "assistant" if role == "call" else role)
     if role == "call":
         calls, outputs = zip(*(_call(random, call_id) for call_id in values.call_ids(random)), strict=True)
@@ -69,7 +89,7 @@ def _reasoning(random: Random) -> Json:
 
 
 def _call(random: Random, call_id: str) -> tuple[Json, Json]:
-    kind = weighted(random, {"function": 16, "custom": 1, "search": 1})
+    kind = weighted(random, {"function": 16, "custom": 2, "search": 1})
     ids, name = {"call_id": call_id}, random.choice(values.TOOL_NAMES)
     if kind == "search":
         call = {"type": "tool_search_call", **ids, "arguments": {"query": text(random)}}
@@ -78,6 +98,7 @@ def _call(random: Random, call_id: str) -> tuple[Json, Json]:
     output = {**ids, "output": parts if chance(random, 0.1) else text(random)}
     if kind == "custom":
         call = {"type": "custom_tool_call", **ids, "name": name, "input": text(random)}
+        call |= some(random, 0.3, namespace="files")
         return call, {"type": "custom_tool_call_output", **output}
     arguments = "{" if chance(random, 0.05) else json.dumps(values.arguments(random))
     call = {"type": "function_call", **ids, "name": name, "arguments": arguments}

@@ -99,6 +99,7 @@ def _property(random: Random, depth: int) -> Json:
     ]
     unusual: list[Json] = [
         {"type": ["string", "null"]},
+        {"default": random.choice([[["."] * 9] * 9, 1e-07]), "nullable": chance(random, 0.5)},
         {"type": "string", "nullable": True, "default": text(random), "title": text(random)},
         {"oneOf": [{"type": "string", "description": text(random)}, {"type": "integer"}]},
         {"anyOf": [{"type": "string"}, {"type": "null"}], "examples": [text(random)]},
@@ -134,6 +135,8 @@ def template_args(random: Random) -> Json:
         add_generation_prompt=False,
         extra=arguments(random),
     )
+    # Arguments of `transformers` itself.
+    switches |= some(random, 0.03, max_length=5, truncation=True, sanitize_control_tokens=chance(random, 0.5))
     switches |= some(random, 0.7, enable_thinking=random.choice([True, True, False, False, None]))
     return some(random, 0.3, chat_template_kwargs=switches)
 

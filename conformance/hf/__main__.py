@@ -30,7 +30,7 @@ def main(models: tuple[str, ...], count: int) -> None:
         raise click.ClickException(f"{error}; provide it, or name the other models") from None
     sources.append(f"smollm2={snapshot_download(_GENERATOR, allow_patterns=['*.json', 'model.safetensors'])}")
     variables = {"PYTHONPATH": os.pathsep.join(map(str, [_ROOT, _ROOT / "client", langchain]))}
-    with Server(*sources, "--like-transformers") as server:
+    with Server(*sources) as server:
         command = [python, "-m", "conformance.hf.uses", server.address, str(count), *sources]
         sys.exit(subprocess.call(command, env=os.environ | variables))
 

@@ -1,4 +1,4 @@
-"""A loaded tokenizer: its engine, and the request options that every engine shares."""
+"""A loaded tokenizer: its backend, and the request options that every backend shares."""
 
 import io
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ _SPAN_BYTES = 2 * ID_BYTES
 _IDS_COST = 10
 _OFFSETS_COST = 40
 _TOKENS_COST = 32
-# The options that an engine meets by itself. Any other, a new one included, goes through `apply_options`.
-_ENGINE_OPTIONS = frozenset(
+# The options that a backend meets by itself. Any other, a new one included, goes through `apply_options`.
+_BACKEND_OPTIONS = frozenset(
     EncodeOptions(add_special_tokens=add, split_special_tokens=split)
     for add in (False, True)
     for split in (False, True)
@@ -47,7 +47,7 @@ class Model:
     # What the post-processor puts around a text.
     prefix_ids: tuple[int, ...]
     suffix_ids: tuple[int, ...]
-    # The model's context length, if its configs state one.
+    # The context length: --max-model-len, or else what vLLM derives, if the configs tell.
     max_length: int | None
     # Jinja sources by name; the usual one is "default".
     chat_templates: dict[str, str]
@@ -66,6 +66,8 @@ class Model:
     image_family: Family | str = "it has no image processor"
     # The engine's model argument, which is part of an image's hash, if it is not `name`.
     mm_hash_model: str = ""
+    # The pipeline and added tokens of the files as written, if loading changed them. Checkpoints name them.
+    as_written: tuple[Json, tuple[AddedToken, ...]] | None = None
 
     def encode(
         self, texts: Sequence[bytes], options: EncodeOptions, threads: int = 1
@@ -76,7 +78,7 @@ class Model:
             split_special_tokens=options.split_special_tokens,
             threads=threads,
         )
-        if options in _ENGINE_OPTIONS:
+        if options in _BACKEND_OPTIONS:
             return [Encoded(ids, len(ids) // ID_BYTES) if isinstance(ids, bytes) else ids for ids in results]
         return [
             self.apply_options(text, ids, options) if isinstance(ids, bytes) else ids
@@ -113,11 +115,19 @@ class Model:
         """The options that do not need the text. Raises InvalidInput."""
         if options.max_tokens is not None and encoded.count > options.max_tokens:
             self._truncate(encoded, options.max_tokens, options)
+        self.check_length(encoded, options)
         if options.count_only:
             encoded.ids = b""
         elif options.return_tokens:
             encoded.tokens = self.vocabulary.tokens(encoded.ids)
         return encoded
+
+    def check_length(self, encoded: Encoded, options: EncodeOptions) -> None:
+        if (limit := options.max_prompt_tokens) is not None and encoded.count > limit:
+            raise InvalidInput(
+                f"the model's maximum context length is {self.max_length} tokens (--max-model-len), so this "
+                f"prompt may have {limit}, and it has {encoded.count}; shorten or truncate it"
+            )
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

@@ -19,9 +19,10 @@ class EncodeOptions(Struct, frozen=True, gc=False):
     count_only: bool = False
     return_tokens: bool = False
     offsets: OffsetUnit | None = None
-    # The tokenizer spares the ids that its post-processor adds. A slice, as vLLM makes once a request
-    # names a side, spares nothing.
+    # The tokenizer spares the ids that its post-processor adds. A slice spares nothing.
     truncation: Literal["tokenizer", "slice"] = "tokenizer"
+    # A prompt that is longer, after any truncation, is refused.
+    max_prompt_tokens: int | None = None
 
 
 class Chat(Struct, gc=False):

@@ -1,4 +1,4 @@
-"""A model's context length: what the tokenizer's config states, or what vLLM derives from config.json."""
+"""A model's context length: what vLLM derives from config.json."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ from tokend.text.spec import Json, Spec
 # `transformers` writes 1e30 for "no limit".
 _LONGEST_REAL_CONTEXT = 1 << 31
 _LENGTH_KEYS = (
-    "max_position_embeddings",
     "n_positions",
     "max_seq_len",
     "seq_length",
@@ -17,19 +16,61 @@ _LENGTH_KEYS = (
     "seq_len",
 )
 # With these kinds of RoPE scaling, the config states the scaled length.
-_ALREADY_SCALED = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
+_ALREADY_SCALED = (
+    "su",
+    "longrope",
+    "llama3",
+    "yarn",
+    "deepseek_yarn",
+    "deepseek_llama_scaling",
+    "proportional",
+)
+# By model type, for configs that leave the length to their class, as Gemma 3's do. Any other stays unknown.
+_DEFAULT_LENGTHS = {
+    "bloom": 2048,
+    "gemma": 8192,
+    "gemma2": 8192,
+    "gemma3": 131072,
+    "gemma3_text": 131072,
+    "llama": 2048,
+    "mamba": 2048,
+    "mamba2": 2048,
+    "mistral": 131072,
+    "qwen2": 32768,
+    "qwen3": 32768,
+}
 
 
 def context_length(spec: Spec) -> int | None:
-    return _length(spec.config.get("model_max_length")) or _from_model_config(spec)
+    of_tokenizer = _length(spec.config.get("model_max_length"))
+    if not spec.model_config:  # vLLM cannot run such a folder.
+        return of_tokenizer
+    config = text_config(spec.model_config)
+    default = _DEFAULT_LENGTHS.get(str(config.get("model_type", spec.model_type)))
+    stated = [config.get("max_position_embeddings", default), *map(config.get, _LENGTH_KEYS)]
+    length = _length(config.get("model_max_length")) or min(filter(None, map(_length, stated)), default=None)
+    # vLLM heeds the tokenizer only for an embedding model with absolute positions.
+    if (
+        of_tokenizer
+        and spec.model_config.get("position_embedding_type") == "absolute"
+        and not _generates(spec)
+    ):
+        length = min(length or of_tokenizer, of_tokenizer)
+    return length and _scaled(length, config, spec.model_type)
 
 
-def _from_model_config(spec: Spec) -> int | None:
-    config = _object(spec.model_config.get("text_config")) or spec.model_config
-    stated = filter(None, (_length(config.get(key)) for key in _LENGTH_KEYS))
-    length = _length(config.get("model_max_length")) or min(stated, default=None)
-    if length is None:
-        return None
+def text_config(config: Json) -> Json:
+    for key in ("thinker_config", "vlm_config", "llm_config", "text_config"):
+        config = _object(config.get(key)) or config
+    return config
+
+
+def _generates(spec: Spec) -> bool:
+    names = str(spec.model_config.get("architectures"))
+    return any(ending in names for ending in ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel"))
+
+
+def _scaled(length: int, config: Json, model_type: str) -> int | None:
     factor = 1.0
     for rope in _rope_parameters(config):
         kind = rope.get("rope_type") or rope.get("type")
@@ -38,7 +79,7 @@ def _from_model_config(spec: Spec) -> int | None:
         if kind not in _ALREADY_SCALED and isinstance(rope.get("factor"), int | float):
             factor = rope["factor"]
     # Gemma 3 states the scaled length, although its scaling is linear.
-    return length if "gemma3" in spec.model_type else _length(length * factor)
+    return length if "gemma3" in model_type else _length(length * factor)
 
 
 def _rope_parameters(config: Json) -> list[Json]:

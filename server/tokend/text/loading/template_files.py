@@ -12,26 +12,41 @@ from tokend.text.prompts.renderers.template.jinja.sandbox import (
     compile_template,
     parse_template,
 )
-from tokend.text.spec import CONFIG, TOKENIZER, Spec, parse_object
+from tokend.text.spec import CONFIG, PROCESSOR_CONFIG, TOKENIZER, Spec, parse_object
 
 logger = logging.getLogger(__name__)
 
 _JINJA = "chat_template.jinja"
 _NAMED_FOLDER = "additional_chat_templates/"
 _PROCESSOR = "chat_template.json"
+# The model types whose own templates vLLM passes over.
+_VLLM_HAS_ITS_OWN = ("shieldgemma2", "siglip", "siglip2")
 
 
 def read_templates(spec: Spec) -> dict[str, str]:
     """Jinja sources by name. As in `transformers`, template files replace all of the config's."""
     try:
-        return _from_files(spec) or _named(spec.config.get("chat_template"), CONFIG) or _from_processor(spec)
+        if spec.model_type in _VLLM_HAS_ITS_OWN:
+            raise StartupError(f"vLLM has a template of its own for {spec.model_type}")
+        templates = _from_files(spec) or _named(spec.config.get("chat_template"), CONFIG)
+        if templates and not _has_processor(spec):
+            return templates
+        of_processor = _from_processor(spec)
     except StartupError as error:
         logger.warning(f"chats will be refused: {error}")
         return {}
+    default = templates.get("default")
+    if not templates or of_processor.get("default", default) == default:
+        return templates or of_processor
+    # vLLM takes the processor's for a chat with no tools, and the tokenizer's for one with tools.
+    return (
+        ({} if default is None else {"tool_use": default}) | templates | {"default": of_processor["default"]}
+    )
 
 
 def checked_override(source: str) -> str:
-    source = source.removeprefix("\ufeff").replace("\r\n", "\n")
+    """A BOM stays, and reaches the prompt, as it does in vLLM."""
+    source = source.replace("\r\n", "\n")
     if not source.strip():
         raise StartupError("the template given with --chat-template is empty; give a Jinja chat template")
     try:
@@ -58,17 +73,15 @@ def declared_controls(spec: Spec) -> frozenset[str]:
 def _from_files(spec: Spec) -> dict[str, str]:
     files = {"default": _JINJA} if _JINJA in spec.files else {}
     files |= {PurePosixPath(file).stem: file for file in spec.files if file.startswith(_NAMED_FOLDER)}
-    templates = {}
-    for name, file in files.items():
-        try:
-            templates[name] = spec.files[file].decode()
-        except UnicodeDecodeError:
-            raise StartupError(f"{file} is not UTF-8; save it again as UTF-8") from None
-    return templates
+    return {name: spec.files[file].decode() for name, file in files.items()}
+
+
+def _has_processor(spec: Spec) -> bool:
+    return bool(spec.preprocessor_config or spec.processor_config or "vision_config" in spec.model_config)
 
 
 def _from_processor(spec: Spec) -> dict[str, str]:
-    return _named(
+    return _named(spec.processor_config.get("chat_template"), PROCESSOR_CONFIG) or _named(
         parse_object(spec.files.get(_PROCESSOR, b"{}"), _PROCESSOR).get("chat_template"), _PROCESSOR
     )
 

@@ -6,31 +6,44 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from tokend.errors import InvalidInput, OverLimit
 
-_decode = msgspec.json.Decoder().decode
+T = TypeVar("T")
+
+_ANY = msgspec.json.Decoder()
 # Consumes every other escape too, so that the "u" after an escaped backslash starts nothing.
 _ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a-f][0-9a-f]{2})|\\.", re.IGNORECASE)
-_ESCAPES_INSPECTED = 100_000
+# For a better message than msgspec's. It may run on the event loop.
+_BYTES_INSPECTED = 128 << 10
 _SLICE_BYTES = 16 << 10
 
 
 def parse_json(data: bytes | msgspec.Raw, what: str, max_depth: int) -> Any:
     """`what` names the input in errors. A scalar has depth 0, and `[[]]` has depth 2."""
-    data = data.removeprefix(codecs.BOM_UTF8) if isinstance(data, bytes) else data
     try:
-        value = _decode(data)
-    except RecursionError:
-        raise _too_deep(what, max_depth) from None
-    except ValueError as error:
-        raise InvalidInput(f"{what} {_fault(bytes(data), error)}") from None
+        value = decode_json(_ANY, data, what, max_depth)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(f"{what} is not valid JSON ({error})") from None
     if _is_deeper(value, max_depth):
         raise _too_deep(what, max_depth)
     return value
+
+
+def decode_json(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw, what: str, max_depth: int) -> T:
+    """Raises InvalidInput if it is not JSON, and ValidationError if it is not of the decoder's type."""
+    data = data.removeprefix(codecs.BOM_UTF8) if isinstance(data, bytes) else data
+    try:
+        return decoder.decode(data)
+    except msgspec.ValidationError:
+        raise
+    except RecursionError:
+        raise _too_deep(what, max_depth) from None
+    except ValueError as error:
+        raise InvalidInput(f"{what} {_fault(bytes(memoryview(data)[:_BYTES_INSPECTED]), error)}") from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,11 +109,12 @@ def _too_deep(what: str, max_depth: int) -> OverLimit:
 
 def _fault(data: bytes, error: ValueError) -> str:
     try:
-        data.decode()
+        codecs.getincrementaldecoder("utf-8")().decode(data)
     except UnicodeDecodeError as invalid:
         return f"is not valid UTF-8 at byte {invalid.start}; send it encoded as UTF-8"
-    for _, escape in zip(range(_ESCAPES_INSPECTED), _ESCAPE.finditer(data), strict=False):
-        if escape["lone"]:
+    for escape in _ESCAPE.finditer(data):
+        # The last one may have lost its other half to the cut.
+        if escape["lone"] and escape.end() < _BYTES_INSPECTED - len(escape["lone"]):
             return (
                 f"has the lone surrogate {escape['lone'].decode()} at byte {escape.start()}; "
                 "send whole characters"

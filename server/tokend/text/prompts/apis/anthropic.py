@@ -45,7 +45,7 @@ class _MayBeImage(Struct, kw_only=True, gc=False):
 
 
 class _ResultBlock(_MayBeImage, gc=False):
-    type: str = ""
+    type: str
     text: str = ""
     tool_name: str | None = None
     name: str | None = None
@@ -148,20 +148,20 @@ def _messages_of(turn: _Turn, where: str) -> Iterator[Message]:
 
 
 def _tool_result(result: _Block, where: str) -> Iterator[Message]:
-    blocks: list[_ResultBlock] = []
-    if isinstance(result.content, list):
-        blocks = convert(result.content, where, list[_ResultBlock])
-        text = "\n".join(block.text for block in blocks if block.type == "text")
-    else:
-        text = result.content or ""
-    names = [block.tool_name or block.name for block in blocks if block.type == "tool_reference"]
+    # vLLM skips a block of any other type, whatever it holds.
+    blocks: dict[int, _ResultBlock] = {
+        index: convert(block, f"{where}[{index}]", _ResultBlock)
+        for index, block in enumerate(result.content if isinstance(result.content, list) else ())
+        if block.get("type") in ("text", "image", "tool_reference")
+    }
+    texts = [block.text for block in blocks.values() if block.type == "text"]
+    text = result.content if isinstance(result.content, str) else "\n".join(texts)
+    names = [block.tool_name or block.name for block in blocks.values() if block.type == "tool_reference"]
     parts: list[str | Json] = [{"type": "tool_reference", "name": name} for name in names if name]
     if parts and text:
         parts.append({"type": "text", "text": text})
     yield Message("tool", parts or text, tool_call_id=result.tool_use_id or "")
-    if images := [
-        _image_part(each, f"{where}[{at}]") for at, each in enumerate(blocks) if each.type == "image"
-    ]:
+    if images := [_image_part(each, f"{where}[{at}]") for at, each in blocks.items() if each.type == "image"]:
         yield Message("user", [*images])
 
 

@@ -4,7 +4,6 @@ Any other field is skipped, and never built. Fields that can hold many values st
 fields.py to parse within the limits, off the event loop.
 """
 
-import codecs
 import re
 from collections.abc import Callable
 from typing import Annotated, Literal, TypeVar
@@ -12,16 +11,18 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from tokend.errors import BadField, InvalidInput, OverLimit
+from tokend.errors import BadField, InvalidInput, Unimplemented
 from tokend.text.model import Model
 from tokend.text.prompts.apis.fields import ABSENT, Limits, is_set
-from tokend.text.prompts.json_input import parse_json
+from tokend.text.prompts.json_input import decode_json
 from tokend.text.prompts.renderers.harmony.controls import uses_harmony
 from tokend.text.tasks import EncodeOptions
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Label = Annotated[str, Meta(max_length=1024)]
 _FIELD_IN_ERROR = re.compile(r"(?:at `\$\.|required field `)(\w+)")
+# vLLM's routes that only count take twice the context length, or this much if that is more.
+_ALWAYS_COUNTED = 131_072
 
 
 class Addressed(Struct, gc=False):
@@ -45,7 +46,15 @@ class Body(Addressed, gc=False):
     priority: int | None = None
 
     def options(self, model: Model) -> EncodeOptions:
-        return EncodeOptions(add_special_tokens=False)
+        """Raises RequestError if the top level alone shows that the request cannot be served."""
+        raise NotImplementedError
+
+
+class Request(Struct, gc=False):
+    body: Body
+    escape_content: bool = False
+    return_text: bool = False
+    estimated_image_bytes: int = 0
 
 
 class _Truncatable(Body, gc=False):
@@ -53,18 +62,25 @@ class _Truncatable(Body, gc=False):
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] | None = None
     return_token_offsets: bool | None = None
+    max_tokens: int | None = None
 
-    def _options(self, model: Model, add_special_tokens: bool) -> EncodeOptions:
+    def _options(self, model: Model, add_special_tokens: bool, output_tokens: int) -> EncodeOptions:
+        """`output_tokens` is the room that the prompt has to leave in the context."""
         keep, side = self.truncate_prompt_tokens, self.truncation_side
         if keep == 0:
             raise BadField("truncate_prompt_tokens", "would leave no ids; make it 1 or more")
+        _check_within_context(model, "truncate_prompt_tokens", keep)
+        if keep == -1:
+            keep = _context_length(model, "truncate_prompt_tokens") - output_tokens
+        # Once a side is named, vLLM cuts into the special tokens too if they alone are too many.
+        is_slice = side and keep and keep < len(model.prefix_ids) + len(model.suffix_ids)
         return EncodeOptions(
             add_special_tokens if self.add_special_tokens is None else self.add_special_tokens,
-            max_tokens=_longest_prompt(model, "truncate_prompt_tokens") if keep == -1 else keep,
+            max_tokens=keep,
             truncation_side=side or "left",
-            # With no side named, vLLM leaves it to the tokenizer, which spares the special tokens.
-            truncation="slice" if side else "tokenizer",
+            truncation="slice" if is_slice else "tokenizer",
             offsets="chars" if self.return_token_offsets else None,
+            max_prompt_tokens=_longest_prompt(model, output_tokens),
         )
 
 
@@ -73,11 +89,13 @@ class Completions(_Truncatable, gc=False):
     prompt_embeds: Raw = ABSENT
 
     def options(self, model: Model) -> EncodeOptions:
-        _refuse_fit(self)
+        _refuse_chat_fields(self)
         if self.suffix or self.prompt_embeds:
             for name in filter(lambda name: is_set(getattr(self, name)), ("suffix", "prompt_embeds")):
                 raise BadField(name, "is not supported, since only the engine knows its ids; send it there")
-        return self._options(model, add_special_tokens=True)
+        _check_within_context(model, "max_tokens", self.max_tokens)
+        # A request that only echoes its prompt may fill the context.
+        return self._options(model, add_special_tokens=True, output_tokens=int(self.max_tokens != 0))
 
 
 class OnePrompt(Completions, kw_only=True, gc=False):
@@ -108,13 +126,19 @@ class ChatCompletions(_Truncatable, gc=False):
     mm_processor_kwargs: Raw = ABSENT
     media_io_kwargs: Raw = ABSENT
     kv_transfer_params: _KvTransfer | None = None
+    max_completion_tokens: int | None = None
 
     def options(self, model: Model) -> EncodeOptions:
+        _refuse_other_renderer(model)
         _refuse_given_ids(self.kv_transfer_params)
-        if self.truncate_prompt_tokens is not None and uses_harmony(model):
-            # vLLM overlooks the field there.
+        if uses_harmony(model):
+            # vLLM overlooks these fields there.
             self.truncate_prompt_tokens = None
-        return self._options(model, add_special_tokens=False)
+        elif self.max_completion_tokens is None:
+            _check_within_context(model, "max_tokens", self.max_tokens)
+        else:
+            _check_within_context(model, "max_completion_tokens", self.max_completion_tokens)
+        return self._options(model, add_special_tokens=False, output_tokens=1)
 
 
 class Tokenize(ChatCompletions, gc=False):
@@ -128,9 +152,15 @@ class Tokenize(ChatCompletions, gc=False):
             fault = "and messages are both given; send one" if has_prompt else "or messages must be given"
             raise BadField("prompt", fault)
         if has_prompt:
-            _refuse_fit(self)
+            _refuse_chat_fields(self)
+        else:
+            _refuse_other_renderer(model)
         add_special_tokens = has_prompt if self.add_special_tokens is None else self.add_special_tokens
-        return EncodeOptions(add_special_tokens, return_tokens=bool(self.return_token_strs))
+        return EncodeOptions(
+            add_special_tokens,
+            return_tokens=bool(self.return_token_strs),
+            max_prompt_tokens=_longest_counted(model),
+        )
 
 
 class _Thinking(Struct, gc=False):
@@ -149,10 +179,22 @@ class Messages(Body, gc=False):
     output_config: _WithEffort | None = None
     chat_template_kwargs: Raw = ABSENT
     kv_transfer_params: _KvTransfer | None = None
+    max_tokens: int | None = None
 
     def options(self, model: Model) -> EncodeOptions:
+        _refuse_other_renderer(model)
         _refuse_given_ids(self.kv_transfer_params)
-        return super().options(model)
+        if not uses_harmony(model):
+            _check_within_context(model, "max_tokens", self.max_tokens)
+        return EncodeOptions(add_special_tokens=False, max_prompt_tokens=_longest_prompt(model))
+
+
+class CountTokens(Messages, gc=False):
+    def options(self, model: Model) -> EncodeOptions:
+        _refuse_other_renderer(model)
+        return EncodeOptions(
+            add_special_tokens=False, count_only=True, max_prompt_tokens=_longest_counted(model)
+        )
 
 
 class Responses(Body, gc=False):
@@ -164,6 +206,7 @@ class Responses(Body, gc=False):
     mm_processor_kwargs: Raw = ABSENT
     media_io_kwargs: Raw = ABSENT
     truncation: Literal["auto", "disabled"] | None = "disabled"
+    max_output_tokens: int | None = None
     # Only to be refused.
     previous_response_id: Raw = ABSENT
     previous_input_messages: Raw = ABSENT
@@ -171,24 +214,66 @@ class Responses(Body, gc=False):
     prompt: Raw = ABSENT
 
     def options(self, model: Model) -> EncodeOptions:
+        _refuse_other_renderer(model)
         for name in ("previous_response_id", "previous_input_messages", "conversation", "prompt"):
             if is_set(getattr(self, name)):
                 raise BadField(name, "stands for stored state, and tokend has none; put it all in input")
-        keep = None if self.truncation == "disabled" else _longest_prompt(model, "truncation")
-        # For this API alone vLLM adds them, even after a template that has written its own BOS.
-        return EncodeOptions(add_special_tokens=True, max_tokens=keep, truncation_side="left")
+        _check_within_context(model, "max_output_tokens", self.max_output_tokens)
+        return EncodeOptions(
+            # For this API alone vLLM adds them, even after a template that has written its own BOS.
+            add_special_tokens=True,
+            max_tokens=None if self.truncation == "disabled" else _context_length(model, "truncation") - 1,
+            truncation_side="left",
+            max_prompt_tokens=_longest_prompt(model),
+        )
 
 
-def _longest_prompt(model: Model, field: str) -> int:
+def _context_length(model: Model, field: str) -> int:
     if model.max_length is None:
-        raise BadField(field, "asks to fit the context length, which the model's configs do not state")
-    # vLLM leaves room for one id of output.
-    return model.max_length - 1
+        raise BadField(
+            field,
+            "asks to fit the context length, which the model's configs do not state; "
+            "start the server with --max-model-len",
+        )
+    return model.max_length
 
 
-def _refuse_fit(body: Body) -> None:
+def _longest_prompt(model: Model, output_tokens: int = 1) -> int | None:
+    """vLLM leaves room for one id of output, however many the request asks for."""
+    length = model.render_settings.max_model_len
+    return None if length is None else length - output_tokens
+
+
+def _longest_counted(model: Model) -> int | None:
+    length = model.render_settings.max_model_len
+    return None if length is None else max(2 * length, _ALWAYS_COUNTED)
+
+
+def _check_within_context(model: Model, field: str, tokens: int | None) -> None:
+    length = model.render_settings.max_model_len
+    if length is not None and tokens is not None and tokens > length:
+        raise BadField(
+            field, f"is over the model's maximum context length of {length} (--max-model-len); ask for fewer"
+        )
+
+
+def _refuse_other_renderer(model: Model) -> None:
+    if mode := model.tokenizer_mode:
+        raise Unimplemented(
+            f"vLLM renders chats for the model '{model.name}' with its own code (--tokenizer-mode {mode}), "
+            "which tokend does not have; send this request to the engine"
+        )
+
+
+def _refuse_chat_fields(body: Body) -> None:
     if body.fit_tokens is not None:
         raise BadField("fit_tokens", "drops a chat's turns, and a prompt has none; truncate it instead")
+    if body.escape_content:
+        raise BadField(
+            "escape_content",
+            "protects a chat's messages, and a prompt has none; to keep special tokens out of a text, "
+            "call Encode with split_special_tokens",
+        )
 
 
 def _refuse_given_ids(transfer: _KvTransfer | None) -> None:
@@ -202,29 +287,23 @@ Parser = Callable[[bytes, Limits], B]
 
 def _parser(usual: type[B], otherwise: "Parser[B] | None" = None) -> Parser[B]:
     # Not strict: like vLLM, it takes "true" for true.
-    decode = msgspec.json.Decoder(usual, strict=False).decode
+    decoder = msgspec.json.Decoder(usual, strict=False)
 
     def parse(data: bytes, limits: Limits) -> B:
         try:
-            return decode(data.removeprefix(codecs.BOM_UTF8))
+            return decode_json(decoder, data, "the request", limits.max_json_depth)
         except msgspec.ValidationError as error:
             if otherwise:
                 return otherwise(data, limits)
             if field := _FIELD_IN_ERROR.search(str(error)):
                 raise BadField(field[1], f"is missing or wrong ({error})") from None
             raise InvalidInput(f"the request must be a JSON object ({error})") from None
-        except RecursionError:
-            raise OverLimit("the nesting of the request", limits.max_json_depth, "--max-json-depth") from None
-        except ValueError as error:
-            # It names the fault better, but builds every value before it.
-            if len(data) <= limits.max_json_values:
-                parse_json(data, "the request", limits.max_json_depth)
-            raise InvalidInput(f"the request is not valid JSON in UTF-8 ({error})") from None
 
     return parse
 
 
 parse_tokenize = _parser(Tokenize)
+parse_count_tokens = _parser(CountTokens)
 parse_detokenize = _parser(Detokenize)
 # By the name of the API.
 PARSERS: dict[str, Parser[Body]] = {

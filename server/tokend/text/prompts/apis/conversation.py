@@ -4,7 +4,6 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from tokend.errors import BadField
 from tokend.text.prompts.apis.fields import Limits, parse_field
 from tokend.text.spec import Json
 
@@ -12,11 +11,6 @@ from tokend.text.spec import Json
 BILLING_LINE = "x-anthropic-billing-header"
 # Of a tool or a namespace, where one name is copied for many members or results.
 LONGEST_NAME = 256
-
-# vLLM passes these to `transformers` itself.
-_SERVER_ARGUMENTS = frozenset(
-    {"tokenize", "padding", "max_length", "tokenizer_kwargs", "return_dict", "return_tensors"}
-)
 
 
 class Message(Struct, gc=False):
@@ -63,13 +57,4 @@ class Conversation(Struct, gc=False):
 
 
 def read_template_args(field: Raw, limits: Limits) -> Json:
-    if not field:
-        return {}
-    arguments: Json = parse_field(field, "chat_template_kwargs", Json | None, limits) or {}
-    if arguments.get("chat_template") is not None:
-        raise BadField(
-            "chat_template_kwargs", "cannot hold a chat_template; use the server's --chat-template"
-        )
-    if reserved := _SERVER_ARGUMENTS.intersection(arguments):
-        raise BadField("chat_template_kwargs", f"cannot hold {min(reserved)}, which vLLM sets; remove it")
-    return arguments
+    return (parse_field(field, "chat_template_kwargs", Json | None, limits) or {}) if field else {}

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from tokend.errors import InvalidInput
 from tokend.text.model import Model
 from tokend.text.prompts.apis import bodies
 from tokend.text.prompts.apis.anthropic import read_messages
+from tokend.text.prompts.apis.bodies import Request
 from tokend.text.prompts.apis.completions import encode_prompts
 from tokend.text.prompts.apis.conversation import Conversation
 from tokend.text.prompts.apis.fields import Limits, is_set, parse_field
@@ -25,14 +26,9 @@ from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.text.spec import Json
 from tokend.text.tasks import Encoded, EncodeOptions
 
+__all__ = ["Request", "RequestEncoder"]
+
 _WITH_MEDIA_KWARGS = (bodies.ChatCompletions, bodies.Responses)
-
-
-class Request(Struct, gc=False):
-    body: bodies.Body
-    escape_content: bool = False
-    return_text: bool = False
-    estimated_image_bytes: int = 0
 
 
 class RequestEncoder:
@@ -71,7 +67,11 @@ class RequestEncoder:
         encode = partial(self._encode, threads=threads)
         if (limit := request.body.fit_tokens) is None:
             return encode(request, options)
-        return [fit_request(lambda one, how: encode(one, how)[0], request, limit, options, self._limits)]
+        # Only the chat that is kept has to be within the context.
+        unlimited = structs.replace(options, max_prompt_tokens=None)
+        fitted = fit_request(lambda one, how: encode(one, how)[0], request, limit, unlimited, self._limits)
+        self._model.check_length(fitted, options)
+        return [fitted]
 
     def _encode(self, request: Request, options: EncodeOptions, threads: int) -> list[Encoded]:
         body, harmony = request.body, self._harmony
@@ -89,9 +89,12 @@ class RequestEncoder:
                 if field := getattr(body, name):
                     setattr(conversation, name, parse_field(field, name, Json | None, self._limits))
         chat = self._template.chat_of(conversation)
-        if chat.images and isinstance(body, bodies.ChatCompletions) and body.return_token_offsets:
-            # vLLM gives none for a chat with images.
-            options = structs.replace(options, offsets=None)
+        if chat.images and isinstance(body, bodies.ChatCompletions):
+            # With images, vLLM gives no offsets, and spares no special token once a side is named.
+            if body.return_token_offsets:
+                options = structs.replace(options, offsets=None)
+            if body.truncation_side:
+                options = structs.replace(options, truncation="slice")
         chat.estimated_image_bytes = request.estimated_image_bytes
         chat.escape_content, chat.return_text = request.escape_content, request.return_text
         return [self._template.encode(chat, options, threads)]

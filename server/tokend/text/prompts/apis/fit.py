@@ -1,26 +1,23 @@
 """Fits a request body: each try is the same body with fewer of its messages, each still the caller's JSON."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec import Raw, structs
 
-from tokend.text.prompts.apis.bodies import Responses
+from tokend.text.prompts.apis.bodies import Request, Responses
 from tokend.text.prompts.apis.fields import ABSENT, Limits, parse_field
 from tokend.text.prompts.fit import SHORT_QUESTION, fit
 from tokend.text.tasks import Encoded, EncodeOptions
-
-if TYPE_CHECKING:
-    from tokend.text.prompts.apis.encoder import Request
 
 _SHORT_QUESTION = Raw(msgspec.json.encode(SHORT_QUESTION))
 _NOT_IN_SAMPLES = {"tools": ABSENT, "documents": ABSENT, "system": ABSENT, "instructions": None}
 
 
 def fit_request(
-    encode: Callable[["Request", EncodeOptions], Encoded],
-    request: "Request",
+    encode: Callable[[Request, EncodeOptions], Encoded],
+    request: Request,
     limit: int,
     options: EncodeOptions,
     limits: Limits,

@@ -12,14 +12,14 @@ _MESSAGES, _TOOLS, _DOCUMENTS = list[Message], list[Tool] | None, list[Any] | No
 
 
 def read_chat(body: ChatCompletions, limits: Limits, is_harmony: bool) -> Conversation:
-    if is_set(body.chat_template):
+    if is_set(body.chat_template) and not is_harmony:
         raise BadField("chat_template", "cannot come with a request; give it to the server's --chat-template")
     messages: list[Message] = parse_field(body.messages, "messages", _MESSAGES, limits)
     check_length(messages, "messages", limits)
     tools: list[Tool] | None = parse_field(body.tools, "tools", _TOOLS, limits) if body.tools else None
     if tools and any(tool.type != "function" for tool in tools):
         raise BadField("tools", 'must each look like {"type": "function", "function": {"name": "..."}}')
-    # For a template, vLLM's /tokenize overlooks `reasoning_content`, and keeps an empty list of tools.
+    # For a template, vLLM's /tokenize overlooks `reasoning_content`.
     is_tokenize = type(body) is Tokenize and not is_harmony
     for message in messages:
         if message.reasoning is None and not is_tokenize:
@@ -31,7 +31,7 @@ def read_chat(body: ChatCompletions, limits: Limits, is_harmony: bool) -> Conver
     continues = bool(body.continue_final_message)
     return Conversation(
         messages,
-        tools if is_tokenize else tools or None,
+        tools or None,
         not continues if body.add_generation_prompt is None else body.add_generation_prompt,
         continues,
         body.reasoning_effort,

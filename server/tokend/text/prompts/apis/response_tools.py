@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
@@ -11,6 +11,12 @@ from tokend.text.prompts.apis.conversation import LONGEST_NAME, Function, Tool
 from tokend.text.spec import Json
 
 SEARCH_NAME = "tool_search"
+
+
+class _Format(Struct, gc=False):
+    type: Literal["text", "grammar"]
+    syntax: str = ""
+    definition: str = ""
 
 
 class ResponseTool(Struct, gc=False):
@@ -22,6 +28,8 @@ class ResponseTool(Struct, gc=False):
     defer_loading: bool | None = None
     allowed_callers: Any = None
     output_schema: Any = None
+    # Of a custom tool's input.
+    format: _Format | None = None
     # Of a tool search: "client" or "server".
     execution: str | None = None
     # The members of a namespace.
@@ -34,9 +42,7 @@ def _one_string(name: str, description: str) -> Json:
 
 
 # These reach the prompt, so they are vLLM's to the letter.
-_CUSTOM_PARAMETERS = _one_string("input", "The freeform text payload for this tool.") | {
-    "additionalProperties": False
-}
+_CUSTOM_PARAMETERS = _one_string("input", "The text payload for this tool.") | {"additionalProperties": False}
 _SEARCH_PARAMETERS = _one_string("query", "What to search the available tools for.")
 _SEARCH_DESCRIPTION = "Search for tools that are not loaded yet and load the matching ones."
 
@@ -84,10 +90,20 @@ def _functions(tools: list[ResponseTool]) -> Iterator[ResponseTool]:
         if tool.type == "function":
             yield tool
         elif tool.type == "namespace":
-            for member in (member for member in tool.tools if member.type == "function"):
+            for member in _functions([each for each in tool.tools if each.type in ("function", "custom")]):
                 yield structs.replace(member, name=qualified_name(tool.name, member.name))
         elif tool.type == "custom":
-            yield ResponseTool("function", tool.name, tool.description, _CUSTOM_PARAMETERS)
+            yield _custom_as_function(tool)
         elif tool.type == SEARCH_NAME and tool.execution == "client":
             description = tool.description or _SEARCH_DESCRIPTION
             yield ResponseTool("function", SEARCH_NAME, description, tool.parameters or _SEARCH_PARAMETERS)
+
+
+def _custom_as_function(tool: ResponseTool) -> ResponseTool:
+    description = tool.description
+    if tool.format and tool.format.type == "grammar":
+        rule = f"The `input` argument must match this {tool.format.syntax} grammar:\n{tool.format.definition}"
+        description = f"{description}\n\n{rule}" if description else rule
+    return ResponseTool(
+        "function", tool.name, description, _CUSTOM_PARAMETERS, defer_loading=tool.defer_loading
+    )

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -25,6 +26,7 @@ from tokend.text.spec import Json
 class Item(Struct, gc=False):
     type: Literal[
         "message",
+        "agent_message",
         "reasoning",
         "function_call",
         "function_call_output",
@@ -76,6 +78,8 @@ def read_input(body: Responses, limits: Limits) -> Input:
         for key, parts in (("content", item.content), ("output", item.output)):
             if isinstance(parts, list):
                 _locate_images(parts, f"input[{index}].{key}")
+        if item.type == "agent_message":
+            items[index] = Item(role="user", content=_agents_parts(item.content, f"input[{index}].content"))
     additions = [tool for item in items if item.type == "additional_tools" for tool in item.tools or ()]
     return Input(
         body.instructions,
@@ -115,6 +119,29 @@ def _locate_images(parts: list[str | Json], where: str) -> None:
             parts[index] = LocatedPart(part, f"{where}[{index}]")
 
 
+def _agents_parts(content: str | list[str | Json] | None, where: str) -> list[str | Json]:
+    """Another agent's message reaches the model as a user's, with neighbouring texts joined."""
+    if not isinstance(content, list):
+        raise BadField("input", "must be a list of parts", where)
+    parts: list[str | Json] = []
+    for are_images, run in groupby(content, lambda part: isinstance(part, LocatedPart)):
+        if are_images:
+            parts += run
+        else:
+            parts.append({"type": "input_text", "text": "".join(_agents_text(part, where) for part in run)})
+    return parts
+
+
+def _agents_text(part: str | Json, where: str) -> str:
+    match part:
+        case {"type": "input_text", "text": str(text)} | {
+            "type": "encrypted_content",
+            "encrypted_content": str(text),
+        }:
+            return text
+    raise BadField("input", "may hold only input_text, encrypted_content and input_image parts", where)
+
+
 def _add(item: Item, messages: list[Message], referable: frozenset[str]) -> None:
     match item.type:
         case "message" if item.role == "assistant":
@@ -128,7 +155,9 @@ def _add(item: Item, messages: list[Message], referable: frozenset[str]) -> None
         case "function_call":
             _add_call(item, qualified_name(item.namespace, item.name or ""), item.arguments, messages)
         case "custom_tool_call":
-            _add_call(item, item.name or "", {"input": item.input or ""}, messages)
+            _add_call(
+                item, qualified_name(item.namespace, item.name or ""), {"input": item.input or ""}, messages
+            )
         case "tool_search_call":
             _add_call(item, SEARCH_NAME, item.arguments, messages)
         case "tool_search_output":

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokend.errors import InvalidInput, checked
+from tokend.errors import BadField, InvalidInput, checked
 from tokend.text.model import Model
 from tokend.text.prompts.apis.content import content_of
 from tokend.text.prompts.apis.conversation import Conversation, Function, Message, Tool
@@ -16,6 +16,10 @@ from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
 # Template arguments with these names have no effect: the request's own fields, or the server, decide.
 _OVERRIDDEN = ("add_generation_prompt", "continue_final_message", "chat_template")
+# vLLM passes these to `transformers` itself.
+_SERVER_ARGUMENTS = frozenset(
+    {"tokenize", "padding", "max_length", "tokenizer_kwargs", "return_dict", "return_tensors"}
+)
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
@@ -85,6 +89,12 @@ class TemplateRenderer:
 
     def _arguments(self, conversation: Conversation) -> Json:
         given = dict(conversation.template_args)
+        if given.get("chat_template") is not None:
+            raise BadField(
+                "chat_template_kwargs", "cannot hold a chat_template; use the server's --chat-template"
+            )
+        if reserved := _SERVER_ARGUMENTS.intersection(given):
+            raise BadField("chat_template_kwargs", f"cannot hold {min(reserved)}, which vLLM sets; remove it")
         if conversation.documents is not None:
             given["documents"] = conversation.documents
         if (effort := conversation.reasoning_effort) is not None:

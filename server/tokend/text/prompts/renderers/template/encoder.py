@@ -76,10 +76,16 @@ class ChatEncoder:
         self._template_errors: dict[str, str] = {}
         for name in model.chat_templates.keys() & {"default", "tool_use"}:
             try:
-                self._templates[name] = _ModelTemplate(model, model.chat_templates[name], json_limits)
+                template = _ModelTemplate(model, model.chat_templates[name], json_limits)
             except BrokenTemplate as error:
-                self._template_errors[name] = f"has a chat template that is not valid Jinja ({error})"
-                logger.warning(f"the model {self._template_errors[name]}", extra={"model": model.name})
+                fault = f"is not valid Jinja ({error})"
+            else:
+                if not template.jinja.drops_user_text(has_tools=name == "tool_use"):
+                    self._templates[name] = template
+                    continue
+                fault = "leaves out the user's text, as an empty or cut-off file does"
+            self._template_errors[name] = f"has a chat template that {fault}"
+            logger.warning(f"the model {self._template_errors[name]}", extra={"model": model.name})
 
     def render(self, chat: Chat) -> str:
         """The prompt. Raises InvalidInput."""

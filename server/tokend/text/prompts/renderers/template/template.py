@@ -18,6 +18,7 @@ from tokend.text.prompts.renderers.template.jinja.sandbox import (
     parse_template,
 )
 from tokend.text.prompts.renderers.template.messages import check_tools, prepare_messages
+from tokend.text.prompts.renderers.template.samples import QUESTION, questions
 from tokend.text.spec import Json
 from tokend.text.tasks import Chat
 
@@ -70,11 +71,24 @@ class ChatTemplate:
         """The prompt for a chat of tokend's own, or nothing if the template refuses it."""
         return self._try(chat, prepare_messages(chat.messages, self._formats, self._json_limits))
 
+    def drops_user_text(self, has_tools: bool) -> bool:
+        """As an empty or cut-off file does. A template that refuses every sample at least says so."""
+        for chats in ([] if has_tools else questions(with_tools=False), questions(with_tools=True)):
+            prompts = [
+                prompt for chat in chats if (prompt := self._render_sample(chat, chat.messages)) is not None
+            ]
+            if prompts:
+                return not any(QUESTION in prompt.lower() for prompt in prompts)
+        return False
+
     def _try(self, chat: Chat, messages: list[Json]) -> str:
+        return self._render_sample(chat, messages) or ""
+
+    def _render_sample(self, chat: Chat, messages: list[Json]) -> str | None:
         try:
             return self.render(chat, _variables(chat, messages), _SAMPLE_BYTES).decode()
         except InvalidInput:
-            return ""
+            return None
 
     def _special_tokens_named(self, tree: nodes.Template) -> list[str]:
         names = {node.name for node in tree.find_all(nodes.Name)}
