@@ -110,6 +110,9 @@ def test_a_url_is_never_fetched_and_its_size_can_be_stated(client):
         ([stated(9, 9)] * 3, {"mm_processor_kwargs": {"max_soft_tokens": 1120}}, "--max-image-tokens"),
         ([PHOTO], {"mm_processor_kwargs": {"do_resize": False}}, "'do_resize', which tokend does not"),
         ([PHOTO], {"mm_processor_kwargs": {"max_soft_tokens": 71}}, "wrong max_soft_tokens"),
+        ([PHOTO], {"mm_processor_kwargs": {"images_kwargs": {"fps": 2}}}, "'fps', which tokend does not"),
+        ([PHOTO], {"mm_processor_kwargs": {"fps": 2**70}}, "wrong fps"),
+        ([PHOTO], {"mm_processor_kwargs": dict.fromkeys(map(str, range(99)))}, "wrong size or name"),
         ([PHOTO], {"media_io_kwargs": {"image": {"image_mode": "L"}}}, "media_io_kwargs"),
         ([stated(201, 1)], {"model": "qwen2_vl"}, "aspect ratio"),
         ([PHOTO], {"model": "text"}, "images are not served"),
@@ -154,3 +157,10 @@ def test_a_typed_placeholder_takes_the_image_unless_it_is_escaped(client):
     escaped = client.encode_chat(messages, escape_content=True)
     [image] = escaped.images
     assert client.decode(escaped.ids[: image.offset]).endswith("<|image|> and")
+
+
+@pytest.mark.parametrize("model", FAMILIES)
+def test_kwargs_for_video_change_only_an_images_hash(client, model):
+    plain = client.render({"messages": TWO}, model=model)
+    given = client.render({"messages": TWO, "mm_processor_kwargs": {"fps": 2, "max_frames": 8}}, model=model)
+    assert given.ids == plain.ids and given.images[0].hash != plain.images[0].hash

@@ -1,7 +1,7 @@
 """One chat's images, from its parts to its ids.
 
 `add` reads each part while the messages are prepared, and leaves the template a part with no file in it.
-The template writes one placeholder for each, and the prompt is encoded and cached like any other. Then
+The template writes one placeholder for each, and the prompt is encoded like any other. Then
 `apply_options` replaces the placeholders, first to last. As in vLLM, one that was typed counts too, and any
 that are left over stay as they are.
 """

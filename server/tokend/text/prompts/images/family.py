@@ -15,6 +15,16 @@ from tokend.text.spec import Json
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=1 << 40)]
 # vLLM leaves these out of all that it does with an image.
 OTHER_MEDIA_KWARGS = ("videos_kwargs", "audio_kwargs")
+# Outside `images_kwargs`, vLLM hashes these and gives them to no image processor that lacks them.
+_IGNORED_KWARGS = {
+    *("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames"),
+    *("sampling_rate", "use_audio_in_video"),
+    *("min_pixels", "max_pixels", "max_soft_tokens", "do_pan_and_scan"),
+}
+_Number = bool | Annotated[int, msgspec.Meta(gt=-(1 << 62), lt=1 << 62)] | float
+_IgnoredValue = _Number | Annotated[list[_Number], msgspec.Meta(max_length=64)]
+# The kwargs are hashed again for each image.
+_Kwargs = Annotated[dict[Annotated[str, msgspec.Meta(max_length=64)], Any], msgspec.Meta(max_length=64)]
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,10 @@ class Family(ABC):
 
     @abstractmethod
     def count(self, width: int, height: int) -> int:
-        """The embeddings of an image of this size. Raises InvalidInput with the end of a sentence."""
+        """The embeddings of an image of this size. Raises InvalidInput with the end of a sentence.
+
+        Swapping the two must not change it, since no image's orientation is read.
+        """
 
     @property
     @abstractmethod
@@ -64,8 +77,11 @@ class Family(ABC):
     def with_kwargs(self, kwargs: Json) -> Self:
         """Those inside `images_kwargs` win over the others, as in vLLM."""
         skipped = ("images_kwargs", *OTHER_MEDIA_KWARGS)
-        shared = {name: value for name, value in kwargs.items() if value is not None and name not in skipped}
-        scoped = _converted("images_kwargs", kwargs.get("images_kwargs", {}), Json)
+        given = _converted("size or name", kwargs, _Kwargs).items()
+        shared = {name: value for name, value in given if value is not None and name not in skipped}
+        for name in _IGNORED_KWARGS.intersection(shared).difference(self.kwarg_types):
+            _converted(name, shared.pop(name), _IgnoredValue)
+        scoped = _converted("images_kwargs", kwargs.get("images_kwargs", {}), _Kwargs)
         return self._with(self._checked(shared))._with(self._checked(scoped))
 
     def _with(self, kwargs: Json) -> Self:

@@ -1,12 +1,17 @@
-"""What Pillow would make of a file, from its header alone. Errors are the end of a sentence."""
+"""What Pillow would make of a file, from its header alone. Errors are the end of a sentence.
 
-import contextlib
+Pillow parses all that it meets, at any cost. So it is given only the blocks that matter. EXIF and XMP do
+not: they can turn an image, but every family gives it the same ids either way up.
+"""
+
 import io
+import re
 import struct
 import warnings
+import zlib
 from typing import NamedTuple
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from tokend.errors import InvalidInput
 
@@ -16,17 +21,24 @@ warnings.filterwarnings("ignore", module=r"PIL\.")
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 # Each takes a step of Python, and can be as small as a byte. Real files have tens, or thousands in a PNG.
 _MAX_BLOCKS = 1 << 14
-_PNG, _GIF = b"\x89PNG\r\n\x1a\n", b"GIF8"
+_PNG, _GIF, _JPEG = b"\x89PNG\r\n\x1a\n", b"GIF8", b"\xff\xd8\xff"
+
 _CHUNK = struct.Struct(">I4s")
+_CHUNK_TYPE = re.compile(rb"\w{4}")
 # An empty IDAT chunk, where Pillow stops reading.
 _NO_PIXELS = b"\0\0\0\0IDAT\x35\xaf\x06\x1e"
-_ORIENTATION_KEYS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
-# By type, or by keyword for those of text.
-_KEPT_CHUNKS = {b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"transparency", *map(str.encode, _ORIENTATION_KEYS)}
+# By type, or by keyword for those of text. After the pixels, IHDR and PLTE have no effect.
+_LATE_CHUNKS = {b"tRNS", b"transparency"}
+_EARLY_CHUNKS = {b"IHDR", b"PLTE", *_LATE_CHUNKS}
+
+_START_OF_SCAN = 0xDA
+_METADATA_MARKERS = {*range(0xE0, 0xF0), 0xFE}
+_MARKERS_WITH_LENGTH = {*range(0xC0, 0xD0), *range(0xDA, 0xE0), *_METADATA_MARKERS} - {0xC8}
+# Real files have under 2 KiB of tables before their first scan.
+_MAX_TABLE_BYTES = 16 << 10
 
 
 class Header(NamedTuple):
-    # Once the image is upright.
     width: int
     height: int
     # Whether it is RGB with no transparency, which vLLM need not convert.
@@ -35,61 +47,73 @@ class Header(NamedTuple):
 
 def read_header(file: bytes) -> Header:
     try:
-        short = (
-            _png_header(file) if file.startswith(_PNG) else _gif_header(file) if file[:4] == _GIF else file
-        )
-        image = Image.open(reader := _BoundedReader(short), formats=_FORMATS)
+        if file.startswith(_JPEG):
+            file = _jpeg_header(file)
+        elif file.startswith(_PNG):
+            file = _png_header(file)
+        elif file.startswith(_GIF):
+            file = _gif_header(file)
+        image = Image.open(io.BytesIO(file), formats=_FORMATS)
     except InvalidInput:
         raise
     except Image.DecompressionBombError:
         raise InvalidInput("has more pixels than Pillow, and so vLLM, will open; scale it down") from None
     except Exception:  # Pillow raises many kinds.
         raise InvalidInput("is damaged, or is not a PNG, JPEG, WebP or GIF file; save it as one") from None
-    if image.format in ("JPEG", "MPO") and file.rfind(b"\xff\xd9", reader.tell()) < 0:
-        raise _cut_short()
-    width, height = image.size[::-1] if _is_sideways(image) else image.size
-    return Header(width, height, image.mode == "RGB" and "transparency" not in image.info)
+    return Header(*image.size, image.mode == "RGB" and "transparency" not in image.info)
 
 
-def _is_sideways(image: Image.Image) -> bool:
-    """Pillow turns two pixels with the same metadata. Where it fails, vLLM leaves the image as it is."""
-    if any(key in image.info for key in _ORIENTATION_KEYS):
-        probe = Image.new("L", (2, 1))
-        probe.info = image.info
-        with contextlib.suppress(Exception):
-            return ImageOps.exif_transpose(probe).width == 1
-    return False
-
-
-class _BoundedReader(io.BytesIO):
-    _reads = 0
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        self._reads += 1
-        if self._reads > _MAX_BLOCKS:
-            raise _too_many_blocks()
-        return super().read(size)
+def _jpeg_header(file: bytes) -> bytes:
+    """The segments up to the first scan, without the metadata."""
+    tables, start = file[:2], 2
+    for _ in range(_MAX_BLOCKS):
+        if (start := file.find(b"\xff", start, -3)) < 0:
+            raise _cut_short()
+        marker, length = struct.unpack_from(">BH", file, start + 1)
+        if marker not in _MARKERS_WITH_LENGTH:
+            start += 1
+            continue
+        end = start + 2 + max(length, 2)
+        if marker not in _METADATA_MARKERS:
+            tables += file[start:end]
+        if len(tables) > _MAX_TABLE_BYTES:
+            raise InvalidInput(f"has over {_MAX_TABLE_BYTES} bytes of JPEG tables; save it again")
+        start = end
+        if marker == _START_OF_SCAN:
+            if file.rfind(b"\xff\xd9", start) < 0:
+                raise _cut_short()
+            return tables
+    raise _too_many_blocks()
 
 
 def _png_header(file: bytes) -> bytes:
-    """The chunks that matter. Some may follow the pixels, which Pillow would decode to get there."""
+    """The chunks that matter. Some may follow the pixels, which Pillow would decode to get there.
+
+    Once it has the pixels, Pillow checks no CRC, and takes what is not a chunk for the end of the file.
+    """
     kept: dict[bytes, bytes] = {}
     start, seen = len(_PNG), set[bytes]()
     for _ in range(_MAX_BLOCKS):
         length, kind = _CHUNK.unpack_from(file, start) if start + _CHUNK.size <= len(file) else (0, b"IEND")
-        if kind == b"IEND" or (kind == b"fcTL" and b"IDAT" in seen):
-            if b"IDAT" not in seen:
+        is_late = b"IDAT" in seen
+        is_next_frame = is_late and kind == b"fcTL" and b"acTL" in seen
+        body = start + _CHUNK.size
+        end = body + length
+        is_junk = is_late and kind != b"IDAT" and (end > len(file) or not _CHUNK_TYPE.match(kind))
+        if kind == b"IEND" or is_next_frame or is_junk:
+            if not is_late:
                 raise _cut_short()
             return b"".join([_PNG, *kept.values(), _NO_PIXELS])
-        body = start + _CHUNK.size
-        end = body + length + 4
-        if body + length > len(file):
+        # If the file ends as it should, it is only the length that is wrong.
+        if end > len(file) and not (kind == b"IDAT" and file[-8:-4] == b"IEND"):
             raise _cut_short()
-        name = file[body : body + 32].partition(b"\0")[0] if kind in (b"tEXt", b"zTXt", b"iTXt") else kind
-        if name in _KEPT_CHUNKS:
-            kept[name] = file[start:end]
+        is_text = kind in (b"tEXt", b"zTXt", b"iTXt")
+        name = file[body : min(end, body + 32)].partition(b"\0")[0] if is_text else kind
+        if name in (_LATE_CHUNKS if is_late else _EARLY_CHUNKS):
+            crc = zlib.crc32(file[start + 4 : end]).to_bytes(4, "big") if is_late else file[end : end + 4]
+            kept[name] = file[start:end] + crc
         seen.add(kind)
-        start = end
+        start = end + 4
     raise _too_many_blocks()
 
 
