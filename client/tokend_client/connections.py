@@ -106,6 +106,13 @@ class Connections:
         for connection in connections:
             self._close(connection)
 
+    def start_afresh(self) -> object:
+        """In a forked child. Gives the parent's connections, which must be neither used nor freed."""
+        inherited = self._active, self._retired, self._candidates
+        self._active, self._retired, self._candidates, self._lock = [], {}, [], threading.Lock()
+        self._discover_at = math.inf if self._fixed_count else 0.0
+        return inherited
+
     def _open(self, address: str) -> Connection:
         return Connection(self._channels.open(address))
 

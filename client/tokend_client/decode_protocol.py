@@ -23,7 +23,7 @@ from itertools import count
 from typing import Literal
 
 from tokend_client import errors
-from tokend_client.errors import InvalidArgument, TokendError, Unavailable
+from tokend_client.errors import ConnectionLost, InvalidArgument, TokendError, Unavailable
 from tokend_client.ids import ID_BYTES
 from tokend_client.proto import wire_pb2 as wire
 from tokend_client.protocol import Call, Resend, StreamProtocol
@@ -212,7 +212,7 @@ class DecodeProtocol(StreamProtocol[Operation]):
         reply = wire.DecodeStreamResponse.FromString(data)
         texts, updates = reply.texts[:], {update.sequence: update for update in reply.updates}
         if self._sent_at is None or len(texts) != self._sent_texts:
-            return self.on_close(TokendError("a reply does not match its step; check the server's version"))
+            return self.on_close(TokendError("a reply does not match its step; check that tokend answers"))
         for number, update in updates.items():
             if update.HasField("error"):
                 self._open.discard(number)
@@ -231,9 +231,14 @@ class DecodeProtocol(StreamProtocol[Operation]):
         # An error about one message says nothing of the calls behind it, nor of which call in it is at fault.
         is_about_message = self._sent_at is not None and not isinstance(error, Unavailable)
         is_shared = self._sent_calls > 1 and isinstance(error, InvalidArgument)
-        self.ending, self._refusal = True, Resend(str(error)) if is_about_message else error
+        is_lost = isinstance(error, ConnectionLost)
+        self.ending = True
+        self._refusal = (
+            Resend(str(error)) if is_about_message else Unavailable(str(error)) if is_lost else error
+        )
         for call in self._in_flight:
-            call.error, call.alone = self._refusal if is_shared else error, call.alone or is_shared
+            call.error = self._refusal if is_shared else error
+            call.alone = call.alone or is_shared or is_lost
         for call in self._unsent:
             call.error = self._refusal
         failed, self._in_flight, self._unsent = [*self._in_flight, *self._unsent], {}, OrderedDict()

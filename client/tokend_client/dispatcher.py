@@ -4,21 +4,29 @@
 import contextlib
 import math
 import threading
+from collections.abc import Callable
 from time import monotonic
 
-from tokend_client import errors, retries
+from tokend_client import errors, lifetime, retries
 from tokend_client.channels import Channels, Headers, Tls, header
 from tokend_client.connections import DISCOVERY_TIMEOUT, Connection, Connections, Discovery
 from tokend_client.decode_protocol import DecodeProtocol, Operation, SequenceState
 from tokend_client.encode_protocol import MAX_REQUEST_BYTES, TAGGED_FIELDS, EncodeProtocol, TaggedCall
-from tokend_client.errors import InvalidArgument, TokendError, Unavailable
-from tokend_client.protocol import Resend
+from tokend_client.errors import DeadlineExceeded, InvalidArgument, TokendError, Unavailable
+from tokend_client.proto import wire_pb2 as wire
+from tokend_client.protocol import R, Resend
 from tokend_client.requests import Requests
+from tokend_client.retries import Tries
 from tokend_client.thread_backend import ThreadBackend, ThreadStream
 from tokend_client.tracing import trace_headers
+from tokend_client.turns import ThreadResult, ThreadTurns
 
 # gRPC takes a far longer timeout for one that has passed.
 _FOREVER = 365 * 86400
+# How long a call that lost its connection waits for its turn, for one worker to answer, and for the
+# replacement of the worker that it last went to.
+_TURN_SECONDS, _PING_SECONDS, _REPLACEMENT_SECONDS = 2.0, 1.0, 4.0
+_POLL_SECONDS = 0.01
 
 
 class Dispatcher:
@@ -48,10 +56,22 @@ class Dispatcher:
             lambda discovery: self.backend.spawn(self._discover, discovery),
             self.backend.disconnect,
         )
+        self._reset()
+        lifetime.watch_forks(self)
+
+    def _reset(self) -> None:
         self._decoders: dict[str, ThreadStream[DecodeProtocol]] = {}
         self._opening = threading.Lock()
+        # For second tries after a lost connection, and for last ones.
+        self._turns = ThreadTurns(), ThreadTurns()
         # One entry for each call in progress; a list because its append and pop are atomic.
         self._in_progress: list[None] = []
+
+    def start_afresh(self) -> object:
+        """In a forked child. Its sequences reopen from their checkpoints."""
+        was_open, inherited = self.connections.is_open, (self._decoders, self.connections.start_afresh())
+        self._reset()
+        return inherited if was_open else None
 
     def deadline(self, timeout: float | None) -> float:
         seconds = self._timeout if timeout is None else timeout
@@ -59,7 +79,7 @@ class Dispatcher:
 
     def call(self, method: str, request: bytes, timeout: float | None, request_id: str | None) -> bytes:
         """A lone call goes directly, which is quickest. So does a retry."""
-        deadline, failures = self.deadline(timeout), 0
+        deadline = self.deadline(timeout)
         request_id = header(request_id, "request_id") if request_id else None
         trace = trace_headers()
         headers = (
@@ -73,15 +93,16 @@ class Dispatcher:
         self.backend.enter()
         self._in_progress.append(None)
         try:
-            while True:
-                try:
-                    connection = self.connections.pick(now := monotonic())
-                    if field and (stream := self._encoder(connection, now)):
-                        return stream.exchange(TaggedCall(field, request, deadline, request_id, trace))
-                    return self.backend.unary(connection.unary(method), request, now, deadline, headers)
-                except retries.RETRIED as error:
-                    field, failures = None, failures + (not isinstance(error, Resend))
-                    self._back_off(error, failures, deadline)
+            connection = self.connections.pick(now := monotonic())
+            if field and (stream := self._encoder(connection, now)):
+                return stream.exchange(TaggedCall(field, request, deadline, request_id, trace))
+            return self.backend.unary(connection.unary(method), request, now, deadline, headers)
+        except retries.RETRIED as error:
+            return self._retry(
+                lambda to: self.backend.unary(to.unary(method), request, monotonic(), deadline, headers),
+                error,
+                deadline,
+            )
         finally:
             self._in_progress.pop()
 
@@ -91,17 +112,15 @@ class Dispatcher:
             self.backend.sleep(0)  # A call that has just been cancelled needs a turn to leave.
             if operation.is_blocked():
                 raise InvalidArgument("a decode stream has a call in progress; make one at a time on each")
-        model, failures = operation.sequences[0]._model, 0
+        model = operation.sequences[0]._model
         try:
             operation.begin()
-            while True:
-                try:
-                    return self._decoder(model).exchange(operation)
-                except retries.RETRIED as error:
-                    failures += not isinstance(error, Resend)
-                    is_suspect = failures >= retries.PROBE_AFTER_FAILURES and isinstance(error, Unavailable)
-                    refusal = self._probe(model, operation.deadline) if is_suspect else None
-                    self._back_off(refusal or error, failures, operation.deadline)
+            try:
+                return self._decoder(model).exchange(operation)
+            except retries.RETRIED as error:
+                return self._retry(
+                    lambda to: self._decoder(model, to).exchange(operation), error, operation.deadline, model
+                )
         except TokendError:
             raise
         except BaseException:
@@ -131,13 +150,14 @@ class Dispatcher:
                 stream = connection.encoder
         return stream
 
-    def _decoder(self, model: str) -> ThreadStream[DecodeProtocol]:
+    def _decoder(self, model: str, connection: Connection | None = None) -> ThreadStream[DecodeProtocol]:
+        """The model's stream, which opens on `connection` if there is none."""
         stream, now = self._decoders.get(model), monotonic()
         if stream and not (
             stream.protocol.ending or stream.protocol.is_stalled(now) or self.connections.refusal
         ):
             return stream
-        connection = self.connections.pick(now)
+        connection = connection or self.connections.pick(now)
         if not self.backend.can_stream():
             raise TokendError(
                 "under gevent, a decode stream would block the process; call "
@@ -154,12 +174,66 @@ class Dispatcher:
                 self._decoders = live | {model: stream}
         return stream
 
-    def _back_off(self, error: TokendError, failures: int, deadline: float) -> None:
-        """Waits until the next try. Raises the error if there should be none."""
-        self.connections.check_usable()
-        if isinstance(error, Unavailable):
-            self.connections.note_failure()
-        self.backend.sleep(retries.delay(error, failures, self._max_retries, deadline - monotonic()))
+    def _retry(
+        self,
+        send: Callable[[Connection], ThreadResult[R]],
+        error: TokendError,
+        deadline: float,
+        stream_model: str | None = None,
+    ) -> R:
+        """Goes on from a first try that failed with `error`."""
+        tries = Tries(self._max_retries)
+        while True:
+            tries.count(error)
+            is_often = isinstance(error, Unavailable) and tries.failures >= retries.PROBE_AFTER_FAILURES
+            if is_often and stream_model is not None:
+                error = self._probe(stream_model, deadline) or error
+            self.connections.check_usable()
+            if isinstance(error, Unavailable):
+                self.connections.note_failure()
+            self.backend.sleep(tries.delay(error, deadline - monotonic()))
+            try:
+                if not tries.losses:
+                    return send(self.connections.pick(monotonic()))
+                return self._send_in_turn(send, tries, deadline)
+            except retries.RETRIED as again:
+                error = again.with_traceback(None)
+
+    def _send_in_turn(
+        self, send: Callable[[Connection], ThreadResult[R]], tries: Tries, deadline: float
+    ) -> R:
+        """For a call that may have killed a worker: see `retries`."""
+        # Not for long on the second try, since the call whose turn it is may have frozen its worker.
+        time_left = deadline - monotonic()
+        patience = time_left if tries.is_last else min(_TURN_SECONDS, time_left / 2)
+        turns = self._turns[tries.is_last]
+        has_turn = turns.take(min(patience, _FOREVER))
+        try:
+            return send(self._live_connection(tries, deadline))
+        finally:
+            if has_turn:
+                turns.give_back()
+
+    def _live_connection(self, tries: Tries, deadline: float) -> Connection:
+        """One whose worker has just answered. A worker that was already dead or frozen proves nothing."""
+        any_will_do_at = monotonic()
+        if tries.is_last and tries.worker:
+            any_will_do_at += min(_REPLACEMENT_SECONDS, (deadline - any_will_do_at) / 2)
+        while (now := monotonic()) < deadline:
+            connection, until = self.connections.pick(now), min(deadline, now + _PING_SECONDS)
+            try:
+                reply = self.backend.unary(connection.unary("GetInfo"), b"", now, until, self._headers)
+                info = wire.GetInfoResponse.FromString(reply)
+                if (worker := (info.server_id, info.worker)) == tries.worker or now >= any_will_do_at:
+                    tries.worker = worker
+                    return connection
+            except (DeadlineExceeded, Unavailable) as error:
+                if isinstance(error, Unavailable) and now >= any_will_do_at:
+                    tries.worker = None
+                    raise Unavailable(str(error)) from None  # It is not the call that was lost.
+            self.connections.note_failure()  # So that discovery looks for the replacement.
+            self.backend.sleep(max(0, min(_POLL_SECONDS, deadline - monotonic())))
+        raise errors.timed_out()
 
     def _probe(self, model: str, deadline: float) -> TokendError | None:
         """Some proxies pass on only the reset of a refused stream. A unary call gets the reason."""

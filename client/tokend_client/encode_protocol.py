@@ -14,7 +14,7 @@ from collections import OrderedDict, deque
 
 from tokend_client import errors
 from tokend_client.channels import Headers
-from tokend_client.errors import TokendError, Unavailable
+from tokend_client.errors import ConnectionLost, TokendError, Unavailable
 from tokend_client.proto import wire_pb2 as wire
 from tokend_client.protocol import Call, Resend, StreamProtocol
 
@@ -126,8 +126,9 @@ class EncodeProtocol(StreamProtocol[TaggedCall]):
 
     def on_close(self, error: TokendError) -> list[TaggedCall]:
         """Whatever ended the stream, each call is retried on its own, and so learns its own fate."""
-        failed = list(self._waiting.values())
+        failed, unsent = list(self._waiting.values()), self._unsent
         self.ending, self._waiting, self._unsent, self._cancelled = True, {}, OrderedDict(), []
         for call in failed:
-            call.error = Unavailable(str(error))
+            is_lost = isinstance(error, ConnectionLost) and call.tag not in unsent
+            call.error = error if is_lost else Unavailable(str(error))
         return failed

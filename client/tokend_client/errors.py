@@ -1,5 +1,6 @@
 """What a call can raise. The message names the cause and the fix."""
 
+import re
 from typing import Any
 
 import grpc
@@ -49,11 +50,22 @@ class Unavailable(TokendError, ConnectionError):
     code = grpc.StatusCode.UNAVAILABLE
 
 
+class ConnectionLost(Unavailable):
+    """The server may have had the call when its connection broke, so the call may be the cause."""
+
+
 # What no call with these settings gets past.
 WRONG_SETTINGS = (ModelNotFound, FingerprintMismatch, Unauthenticated)
 _BY_NUMBER = {kind.code.value[0]: kind for kind in TokendError.__subclasses__()}
 # What a call gets when a server, or a proxy's back end, goes away under it.
 _CUT_OFF = ("RST_STREAM", "Stream removed", "Internal error from Core")
+# How gRPC says that a connection broke with no goodbye, and that a call never left or was turned away.
+_LOST = re.compile(
+    r"socket closed|connection reset|broken pipe|end of tcp stream|stream removed|rst_stream|"
+    r"ping timeout|connection timed out",
+    re.IGNORECASE,
+)
+_NEVER_TAKEN = re.compile(r"failed to connect|backends failing|goaway|error code 7\b", re.IGNORECASE)
 # A server's gRPC cancels, with no reason given, a call that has waited whole seconds to be picked up.
 _SHED_SECONDS = 1.0
 
@@ -76,7 +88,10 @@ def from_code(code: grpc.StatusCode, detail: str, address: str, waited: float) -
         code in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
         and any(sign in detail for sign in _CUT_OFF)
     ):
-        return cut_off(address, detail)
+        error = cut_off(address, detail)
+        return (
+            ConnectionLost(str(error)) if _LOST.search(detail) and not _NEVER_TAKEN.search(detail) else error
+        )
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return timed_out()
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in detail:

@@ -67,6 +67,30 @@ def fork(address):
     loop.run_until_complete(used_with_asyncio.close())
 
 
+def data_loader(address):
+    """Each epoch forks children that use the parent's tokenizer, as PyTorch's DataLoader does."""
+    import multiprocessing
+
+    from tokend_client.hf import RemoteTokenizer
+
+    tokenizer = RemoteTokenizer(address)
+    expected = tokenizer.encode("Hello")
+
+    def check():
+        for _ in range(20):
+            assert tokenizer.encode("Hello") == expected
+
+    for _ in range(5):
+        children = [multiprocessing.get_context("fork").Process(target=check) for _ in range(2)]
+        for child in children:
+            child.start()
+        check()
+        for child in children:
+            child.join(20)
+            child.kill()
+            print(child.exitcode)
+
+
 def interrupt(address):
     """Ctrl-C at each function that this thread enters while a stream opens, gRPC's own among them."""
     import itertools

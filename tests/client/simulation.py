@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import random
 import sys
@@ -11,8 +12,11 @@ import grpc
 import pytest
 
 from tokend_client import AsyncClient, DeadlineExceeded
+from tokend_client.proto import wire_pb2 as wire
 
 CANCELLED = object()
+# A worker dies when it reads a request that has these bytes. They are a whole number of ids.
+FATAL = b"kill"
 
 
 def rpc_error(code, details):
@@ -22,8 +26,8 @@ def rpc_error(code, details):
 class Stream:
     """A `grpc.aio` call. Messages wait on both sides until the simulation moves them."""
 
-    def __init__(self, server, rng):
-        self._rng = rng
+    def __init__(self, server, rng, worker):
+        self._rng, self.worker = rng, worker
         self.server, self.requests, self.replies = server, deque(), deque()
         self.is_open, self.is_silent = True, False
         self._arrived, self._connected = asyncio.Queue(), asyncio.Event()
@@ -74,59 +78,88 @@ class Stream:
 
 
 class UnaryCall:
-    def __init__(self, reply):
-        self._reply = reply
+    """It waits until the simulation has its worker read it."""
+
+    def __init__(self, method, request, worker):
+        self.method, self.request, self.worker = method, request, worker
+        self.status = asyncio.get_running_loop().create_future()
+        self.reply = None
 
     async def code(self):
-        await asyncio.sleep(0)
-        return grpc.StatusCode.OK
+        return await self.status
+
+    async def details(self):
+        return "Socket closed"
 
     def cancel(self):
-        pass
+        self.status.cancel()
 
     def __await__(self):
-        return asyncio.sleep(0, self._reply).__await__()
+        return asyncio.sleep(0, self.reply).__await__()
+
+
+class Channel:
+    """It stays with one worker, and that worker's replacements."""
+
+    def __init__(self, simulation, worker):
+        self._simulation, self._worker, self._streams = simulation, worker, []
+
+    def stream_stream(self, _method):
+        def start(metadata):
+            self._streams.append(stream := Stream(simulation.new_server(), simulation.rng, self._worker))
+            simulation.streams.append(stream)
+            return stream
+
+        simulation = self._simulation
+        return start
+
+    def unary_unary(self, method):
+        def start(request, timeout, **_):
+            call = UnaryCall(method.rpartition("/")[2], request, self._worker)
+            self._simulation.unary_calls.append(call)
+            if timeout is not None:
+                call.status.get_loop().call_later(timeout, end, call, grpc.StatusCode.DEADLINE_EXCEEDED)
+            return call
+
+        return start
+
+    async def close(self):
+        for stream in self._streams:
+            stream.cancel()
+
+
+def end(call, code):
+    if not call.status.done():
+        call.status.set_result(code)
 
 
 class Simulation:
-    """It stands for the channel too. `faults` are "break", which ends a stream, and "silence"."""
+    """`faults` are "break", which ends a stream, and "silence". `deaths` lists the workers that died."""
 
-    def __init__(self, seed, new_server, answer_unary, faults=()):
+    def __init__(self, seed, new_server, answer_unary, faults=(), workers=1):
         self.rng, self.now, self.streams, self.seen = random.Random(seed), 0.0, [], Counter()
-        self._new_server, self._answer_unary, self._faults = new_server, answer_unary, faults
+        self.new_server, self._answer_unary, self._faults = new_server, answer_unary, faults
+        self.workers, self.unary_calls, self.deaths = workers, [], []
         self._deadlines, self._cancellable = {}, []
 
     def run(self, main):
         """With no faults the client gets no retries, since no caller may use up another's."""
 
         async def with_client():
-            retries = 1000 if self._faults else 0
-            async with AsyncClient(connections=1, timeout=None, retries=retries) as client:
+            retries = 1000 if self._faults else 12 if self.workers > 1 else 0
+            async with AsyncClient(connections=self.workers, timeout=None, retries=retries) as client:
                 await main(client)
 
         with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
             runner.get_loop().time = lambda: self.now
-            patch.setattr(grpc.aio, "insecure_channel", lambda *_: self)
+            turns = itertools.cycle(range(self.workers))
+            patch.setattr(grpc.aio, "insecure_channel", lambda *_: Channel(self, next(turns)))
             patch.setattr(random, "uniform", self.rng.uniform)
             for name, module in list(sys.modules.items()):
                 if name.startswith("tokend_client."):
                     for attribute, value in (("monotonic", lambda: self.now), ("_SETTLE_SECONDS", 0)):
                         patch.setattr(module, attribute, value, raising=False)
             runner.run(with_client())
-
-    def stream_stream(self, _method):
-        def start(metadata):
-            self.streams.append(Stream(self._new_server(), self.rng))
-            return self.streams[-1]
-
-        return start
-
-    def unary_unary(self, method):
-        return lambda request, **_: UnaryCall(self._answer_unary(method.rpartition("/")[2], request))
-
-    async def close(self):
-        for stream in self.streams:
-            stream.cancel()
 
     async def call(self, method, *arguments, timeouts=(None,), can_cancel=False, **options):
         """Calls again after each deadline that passes. Gives the result, or CANCELLED."""
@@ -168,15 +201,21 @@ class Simulation:
     async def _act(self):
         rng, live = self.rng, [stream for stream in self.streams if stream.is_open]
         stream = rng.choice(live) if live else None
+        calls = self.unary_calls = [call for call in self.unary_calls if not call.status.done()]
         action = rng.choices(["turn", "serve", "deliver", "tick", "cancel", "fault"], [40, 20, 20, 8, 3, 1])[
             0
         ]
         if action == "turn":
             await asyncio.sleep(0)
         elif action == "tick":
-            await self._tick(0.3 if not stream or stream.is_silent else rng.uniform(0, 0.004))
+            is_idle = not calls and (not stream or stream.is_silent) and self.workers == 1
+            await self._tick(0.3 if is_idle else rng.uniform(0, 0.004))
         elif action == "cancel" and self._cancellable:
             self._cancellable.pop(rng.randrange(len(self._cancellable))).cancel()
+        elif action == "serve" and calls and (not stream or rng.random() < 0.5):
+            self._answer(rng.choice(calls))
+        elif action == "serve" and stream and stream.requests and FATAL in stream.requests[0]:
+            self._kill(stream.worker)
         elif action == "serve" and stream:
             await stream.serve()
         elif action == "deliver" and stream:
@@ -186,6 +225,27 @@ class Simulation:
             if fault == "silence":
                 stream.is_silent = True
             else:
+                # Both a worker that dies and one that drains; a call is given up after three deaths.
+                is_death = self.seen[fault] <= 2
+                stream.end(rpc_error(grpc.StatusCode.UNAVAILABLE, "Socket closed" if is_death else "GOAWAY"))
+
+    def _answer(self, call):
+        if FATAL in call.request:
+            self._kill(call.worker)
+            return
+        if call.method == "GetInfo":
+            call.reply = wire.GetInfoResponse(worker=call.worker).SerializeToString()
+        else:
+            call.reply = self._answer_unary(call.method, call.request)
+        end(call, grpc.StatusCode.OK)
+
+    def _kill(self, worker):
+        self.deaths.append(worker)
+        for call in self.unary_calls:
+            if call.worker == worker:
+                end(call, grpc.StatusCode.UNAVAILABLE)
+        for stream in self.streams:
+            if stream.worker == worker:
                 stream.end(rpc_error(grpc.StatusCode.UNAVAILABLE, "Socket closed"))
 
     async def _tick(self, seconds):

@@ -53,13 +53,24 @@ def test_a_closed_or_unused_client_is_collected_in_silence(demo_server):
     gc.collect()
 
 
-@pytest.mark.parametrize(("support", "unused"), [("1", "1"), ("0", "GRPC_ENABLE_FORK_SUPPORT")])
-def test_after_a_fork(demo_server, support, unused):
-    env = {} if support == "1" else {"GRPC_ENABLE_FORK_SUPPORT": support}
-    said = dict(line.split(": ", 1) for line in run("fork", demo_server, **env).stdout.splitlines())
-    assert all("make clients only after the fork" in said[name] for name in ("call", "step", "asyncio"))
-    assert (unused in said["unused"], "fork" in said["unused"]) == (True, support == "0")
+def after_a_fork(server, **env):
+    return dict(line.split(": ", 1) for line in run("fork", server, **env).stdout.splitlines())
+
+
+def test_a_forked_child_connects_again_and_resumes_its_sequences(demo_server):
+    said = after_a_fork(demo_server)
+    assert "make clients only after the fork" in said.pop("asyncio")
+    assert said == {"call": "1", "step": "Hello", "unused": "1", "parent": "Hello"}
+
+
+def test_where_grpc_is_told_not_to_survive_a_fork_the_child_is_refused(demo_server):
+    said = after_a_fork(demo_server, GRPC_ENABLE_FORK_SUPPORT="0")
+    assert all("GRPC_ENABLE_FORK_SUPPORT" in said[name] for name in ("call", "step", "unused"))
     assert said["parent"] == "Hello"
+
+
+def test_a_remote_tokenizer_in_forked_workers(demo_server):
+    assert run("data_loader", demo_server).stdout.split() == ["0"] * 10
 
 
 def test_under_gevent(demo_server):
