@@ -9,7 +9,7 @@ from conformance.suites import SUITES
 from tests.serving import Server, tokend
 from tests.tokenizer_files import edited_copy, folder
 from tests.transport.http.calling import CHAT, HI, call, error_of, post
-from tokend_client import AsyncClient, FingerprintMismatch, InvalidArgument
+from tokend_client import AsyncClient, FingerprintMismatch, InvalidArgument, TokendError
 
 MESSAGES, RESPONSES = "/v1/messages/render", "/v1/responses/render"
 COUNT = "/v1/messages/count_tokens"
@@ -183,3 +183,44 @@ def test_tokenizer_info(server):
     info = call(server.http, "/tokenizer_info").value
     assert (info["bos_token"], info["eos_token"]) == ("<bos>", "<eos>") and info["tokenizer_class"]
     assert "<start_of_turn>" in info["chat_template"] and info["added_tokens_decoder"]["2"] == "<bos>"
+
+
+CHAT_BODIES = {
+    CHAT: {"messages": HI},
+    MESSAGES: {"messages": HI},
+    RESPONSES: {"input": "Hi"},
+    COUNT: {"messages": HI},
+    "/tokenize": {"messages": HI},
+}
+
+
+def test_chats_are_refused_where_vllm_has_its_own_renderer(tmp_path):
+    config = {"architectures": ["Qwen4MoeForConditionalGeneration"]}
+    (edited_copy(tmp_path) / "config.json").write_text(json.dumps(config))
+    with Server(tmp_path) as server, server.client() as client:
+        for path, body in CHAT_BODIES.items():
+            reply = call(server.http, path, body)
+            assert reply.status == 501 and "--tokenizer-mode qwen4" in reply.value["error"]["message"]
+        with pytest.raises(TokendError, match="--tokenizer-mode qwen4"):
+            client.render({"messages": HI})
+        ids = post(server.http, "/tokenize", prompt="Hi")["tokens"]
+        assert ids == client.encode("Hi").ids == client.render({"prompt": "Hi"}, "completions").ids
+        assert "Hi" in client.decode(client.encode_chat(HI).ids)
+
+
+def test_max_model_len_holds_on_grpc_and_after_fitting_but_not_for_counting():
+    long = [{"role": "user", "content": "1" * 100}, {"role": "assistant", "content": "No."}, *HI]
+    with Server("demo", "--max-model-len", "48") as server, server.client() as client:
+        for options in ({}, {"return_tokens": True}, {"fit_tokens": 500}):
+            with pytest.raises(InvalidArgument, match="maximum context length is 48"):
+                client.render({"messages": long}, **options)
+        assert client.render({"messages": long}, fit_tokens=47).ids == client.render({"messages": HI}).ids
+        assert post(server.http, COUNT, messages=long, max_tokens=500)["input_tokens"] > 100
+        assert client.encode("1" * 100).count > 100
+
+
+@pytest.mark.parametrize("path", ["/tokenize", "/v1/completions/render"])
+def test_a_prompt_cannot_be_escaped(server, path):
+    error = error_of(call(server.http, path, {"prompt": "<eos>", "escape_content": True}))
+    assert error["param"] == "escape_content" and "split_special_tokens" in error["message"]
+    assert call(server.http, path, {"prompt": "<eos>", "escape_content": False}).status == 200

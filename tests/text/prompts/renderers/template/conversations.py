@@ -6,6 +6,7 @@ import random
 from tests.tokenizer_files import model
 from tokend.text.backends.interface import view_ids
 from tokend.text.prompts.renderers.template import ChatEncoder
+from tokend.text.prompts.renderers.template.samples import QUESTION
 from tokend.text.tasks import Chat, EncodeOptions
 
 BARE = EncodeOptions(add_special_tokens=False)
@@ -87,3 +88,8 @@ def generate(name, seed, words):
     if rng.random() < 0.3:
         fields["template_args"] = {"enable_thinking": rng.random() < 0.5}
     return fields
+
+
+def usable(fragment):
+    """A template that writes only `fragment`, yet passes the check that a user's text reaches the prompt."""
+    return f"{{{{ messages[-1].content if messages[-1].content == '{QUESTION}' }}}}{fragment}"

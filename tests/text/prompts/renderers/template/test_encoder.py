@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import json
 from datetime import datetime
 
@@ -6,11 +7,13 @@ import pytest
 
 from tests.text.prompts.renderers.template.conversations import (
     BARE,
+    CHAT_MODELS,
     assistant,
     encode,
     ids_of,
     parts,
     uncached,
+    usable,
     user,
 )
 from tests.tokenizer_files import edited_copy, model
@@ -22,7 +25,7 @@ from tokend.text.tasks import Chat, EncodeOptions
 
 
 def encoder_for(template, **limits):
-    return ChatEncoder(load_model("demo", chat_template=template), **limits)
+    return ChatEncoder(load_model("demo", chat_template=usable(template)), **limits)
 
 
 def render(template, messages=None, **fields):
@@ -59,18 +62,31 @@ def test_a_marker_in_content_is_a_token_unless_escaped(name, marker):
 
 
 def test_named_templates_in_the_config(tmp_path):
-    named = [{"name": name, "template": name.upper()} for name in ("default", "tool_use", "rag")]
+    named = [{"name": name, "template": usable(name.upper())} for name in ("default", "tool_use", "rag")]
     encoder = ChatEncoder(load_model(str(without_template_file(tmp_path, chat_template=named))))
     assert encoder.render(Chat([user("a")])) == "DEFAULT"
     assert encoder.render(Chat([user("a")], tools=[{}])) == "TOOL_USE"
 
 
-def test_the_processors_template_is_the_last_resort(tmp_path):
+def test_the_processors_template_comes_first_only_with_a_processor(tmp_path):
     without_template_file(tmp_path)
     (tmp_path / "chat_template.json").write_text('\ufeff{"chat_template": "processor"}\r\n')
     assert load_model(str(tmp_path)).chat_templates == {"default": "processor"}
     without_template_file(tmp_path, chat_template="config")
     assert load_model(str(tmp_path)).chat_templates == {"default": "config"}
+    (tmp_path / "preprocessor_config.json").write_text('{"image_processor_type": "Any"}')
+    assert load_model(str(tmp_path)).chat_templates == {"default": "processor", "tool_use": "config"}
+
+
+@pytest.mark.parametrize("name", CHAT_MODELS)
+def test_a_template_that_is_cut_before_its_turns_is_no_template(name):
+    loaded = model(name)
+    lines = loaded.chat_templates["default"].splitlines(keepends=True)
+    assert ChatEncoder(loaded).template(has_tools=False)
+    for count in range(min(len(lines), 4)):
+        cut = dataclasses.replace(loaded, chat_templates={"default": "".join(lines[:count])})
+        with pytest.raises(InvalidInput, match="has a chat template that"):
+            ChatEncoder(cut).template(has_tools=False)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +95,8 @@ def test_the_processors_template_is_the_last_resort(tmp_path):
         (None, "has no chat template"),
         (7, "has no chat template"),
         ("{% if %}", "not valid Jinja (line 1"),
+        ("{{ bos_token }}\n", "leaves out the user's text"),
+        ("{% if tools %}{{ messages[0].content }}{% endif %}", "leaves out the user's text"),
         ([{"name": "rag", "template": "x"}], "no default chat template, only ['rag']"),
     ],
 )
@@ -98,8 +116,7 @@ def test_a_broken_template_from_the_flag_stops_start_up(template):
 
 def test_the_flag_changes_the_fingerprint_but_line_ends_do_not():
     plain, first, second, saved_on_windows = (
-        load_model("demo", chat_template=template).fingerprint
-        for template in (None, "a\nb", "b", "\ufeffa\r\nb")
+        load_model("demo", chat_template=template).fingerprint for template in (None, "a\nb", "b", "a\r\nb")
     )
     assert len({plain, first, second}) == 3
     assert saved_on_windows == first

@@ -15,6 +15,7 @@ from tests.text.prompts.renderers.template.conversations import (
     generate,
     ids_of,
     parts,
+    usable,
     user,
 )
 from tests.tokenizer_files import edited_copy, folder, model, provided
@@ -112,10 +113,10 @@ def chats_for(name):
 def files_model(tmp_path_factory):
     """Templates in every place at once."""
     target = edited_copy(tmp_path_factory.mktemp("files"), config={"chat_template": "config"})
-    (target / "chat_template.jinja").write_text("file")
+    (target / "chat_template.jinja").write_text(usable("file"))
     (target / "chat_template.json").write_text('{"chat_template": "processor"}')
     (target / "additional_chat_templates").mkdir()
-    (target / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    (target / "additional_chat_templates/tool_use.jinja").write_text(usable("tools"))
     return target
 
 
@@ -125,7 +126,7 @@ FILES_CHATS = [{"messages": [user("a")], "tools": tools} for tools in (None, [],
 @pytest.fixture(scope="module")
 def answers(files_model):
     """One process for all, since importing `transformers` takes seconds."""
-    dialect = [TEMPLATE_CHAT | {"chat_template": template} for template in TEMPLATES]
+    dialect = [TEMPLATE_CHAT | {"chat_template": usable(template)} for template in TEMPLATES]
     dialect.append(PARTS_CHAT | {"chat_template": PARTS_TEMPLATE})
     jobs = {
         "dialect": {"folder": str(folder("demo")), "chats": dialect},
@@ -162,7 +163,7 @@ def test_generated_conversations(name, answers):
 
 @pytest.mark.parametrize("index", range(len(TEMPLATES)))
 def test_the_template_dialect(index, answers):
-    encoder = ChatEncoder(load_model("demo", chat_template=TEMPLATES[index]))
+    encoder = ChatEncoder(load_model("demo", chat_template=usable(TEMPLATES[index])))
     answer = answers["dialect"][index]
     assert ("error" in answer) == (index >= TEMPLATES.index("{{ raise_exception('not today') }}")), answer
     assert_same(encode(encoder, **TEMPLATE_CHAT), answer, TEMPLATES[index])
