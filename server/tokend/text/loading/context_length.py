@@ -27,18 +27,17 @@ _ALREADY_SCALED = (
 )
 # By model type, for configs that leave the length to their class, as Gemma 3's do. Any other stays unknown.
 _DEFAULT_LENGTHS = {
-    "bloom": 2048,
     "gemma": 8192,
     "gemma2": 8192,
     "gemma3": 131072,
     "gemma3_text": 131072,
     "llama": 2048,
-    "mamba": 2048,
-    "mamba2": 2048,
     "mistral": 131072,
     "qwen2": 32768,
     "qwen3": 32768,
 }
+# These classes have no length at all, and vLLM then assumes one.
+_WITHOUT_POSITIONS, _ASSUMED_LENGTH = ("bloom", "mamba", "mamba2"), 2048
 
 
 def context_length(spec: Spec) -> int | None:
@@ -49,6 +48,8 @@ def context_length(spec: Spec) -> int | None:
     default = _DEFAULT_LENGTHS.get(str(config.get("model_type", spec.model_type)))
     stated = [config.get("max_position_embeddings", default), *map(config.get, _LENGTH_KEYS)]
     length = _length(config.get("model_max_length")) or min(filter(None, map(_length, stated)), default=None)
+    if length is None and spec.model_type in _WITHOUT_POSITIONS:
+        length = _ASSUMED_LENGTH
     # vLLM heeds the tokenizer only for an embedding model with absolute positions.
     if (
         of_tokenizer

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer
 
 
 def answer(tokenizer, chat):
@@ -17,6 +17,6 @@ def answer(tokenizer, chat):
 
 answers = {}
 for name, job in json.load(sys.stdin).items():
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(job["folder"])
+    tokenizer = AutoTokenizer.from_pretrained(job["folder"])
     answers[name] = [answer(tokenizer, chat) for chat in job["chats"]]
 json.dump(answers, sys.stdout)
