@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import grpc
@@ -13,6 +13,7 @@ import msgspec
 
 from loadtest.bench.models import HEADLINE
 from loadtest.bench.programs import plain_sidecar
+from loadtest.load_generator import closed_loop as closed_loop
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -135,19 +136,3 @@ def time_each(call: Callable[[T], R], inputs: Iterable[T]) -> tuple[list[float],
         results.append(call(value))
         seconds.append(time.perf_counter() - started)
     return seconds, results
-
-
-async def closed_loop(
-    call: Callable[[T], Awaitable[R]], inputs: Sequence[T], callers: int
-) -> tuple[float, list[R]]:
-    """Gives the calls a second, and the results in order."""
-    results: list[Any] = [None] * len(inputs)
-    turns = iter(enumerate(inputs))
-
-    async def caller() -> None:
-        for index, value in turns:
-            results[index] = await call(value)
-
-    started = time.perf_counter()
-    await asyncio.gather(*(caller() for _ in range(callers)))
-    return len(inputs) / (time.perf_counter() - started), results

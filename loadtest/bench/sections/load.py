@@ -1,20 +1,17 @@
 """Latency against offered load, open-loop."""
 
-import asyncio
 import gc
-import os
-import random
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
 import uvloop
 
-from loadtest.bench import callers, contenders, plots
+from loadtest.bench import contenders, plots
 from loadtest.bench.lab import Lab
 from loadtest.bench.report import number, percentile
 from loadtest.bench.texts import Fresh
+from loadtest.load_generator import closed_loop, open_loop, random_gaps
 from tokend_client import Overloaded
 
 _RATES = (500, 1000, 2000, 4000, 8000, 16_000, 32_000, 48_000, 64_000, 96_000, 128_000)
@@ -56,7 +53,7 @@ async def _climb(lab: Lab, name: str) -> dict[int, tuple[float, float]]:
         fresh = Fresh()
         most = fresh.left(256) - _WARM_UP
         async with contenders.start(lab, name) as server:
-            await callers.closed_loop(server.encode, fresh.take(256, lab.size(_WARM_UP, 16)), 16)
+            await closed_loop(server.encode, fresh.take(256, lab.size(_WARM_UP, 16)), 16)
             while rates and (count := min(rates[0] * _SECONDS, most)) <= fresh.left(256):
                 rate = rates.pop(0)
                 try:
@@ -73,22 +70,10 @@ async def _climb(lab: Lab, name: str) -> dict[int, tuple[float, float]]:
 
 async def _offer(encode: Callable[[str], Awaitable[Any]], texts: Sequence[str], rate: int) -> list[float]:
     seconds: list[float] = []
-
-    async def call(text: str, due: float) -> None:
-        await encode(text)
-        seconds.append(time.perf_counter() - due)
-
     gc.collect()
     gc.disable()  # The caller's pauses are not the server's.
-    rng, due = random.Random(rate), time.perf_counter()
     try:
-        async with asyncio.TaskGroup() as calls:
-            for text in texts:
-                due += rng.expovariate(rate)
-                while time.perf_counter() < due:  # Timers are too coarse for these gaps.
-                    os.sched_yield()
-                    await asyncio.sleep(0)
-                calls.create_task(call(text, due))
+        await open_loop(encode, texts, random_gaps(rate), lambda wait, _: seconds.append(wait), spin=True)
     finally:
         gc.enable()
     return seconds

@@ -5,11 +5,12 @@ from statistics import median
 
 import uvloop
 
-from loadtest.bench import callers, contenders
+from loadtest.bench import contenders
 from loadtest.bench.contenders import CALLERS, SIDECAR, TOKEND, VLLM
 from loadtest.bench.lab import Lab, cpu_seconds
 from loadtest.bench.report import require_same_ids, size_name, table
 from loadtest.bench.texts import KB, Fresh, digest
+from loadtest.load_generator import closed_loop
 
 # For each row: the server, its flags, and whether the client coalesces calls.
 Variant = tuple[str, list[str], bool]
@@ -56,7 +57,7 @@ async def _saturate(lab: Lab, variants: dict[str, Variant], size: int) -> dict[s
             texts, digests = fresh.take(size, count), {}
             for name, running in servers.items():
                 before = cpu_seconds(*running.pids)
-                rate, results = await callers.closed_loop(running.encode, texts, CALLERS)
+                rate, results = await closed_loop(running.encode, texts, CALLERS)
                 if is_warm:
                     rates[name].append(rate)
                     cpu[name] += cpu_seconds(*running.pids) - before
