@@ -78,7 +78,7 @@ class Cases:
         return ChatCase(messages, array("I", self.encode(prompt, False)).tobytes())
 
     def rendered(self, body: bytes, api: str) -> bytes:
-        """The ids of a whole request, from the library's engine and with no history cache."""
+        """The ids of a whole request, from the library's backend."""
         parsed = PARSERS[api](body, Limits())
         [result] = self._requests.encode([Request(parsed)], parsed.options(self.model))
         if isinstance(result, InvalidInput):
@@ -90,8 +90,10 @@ class Cases:
 
     def texts_of_size(self, count: int, characters: int) -> list[TextCase]:
         """Where the size matters more than the number of ids."""
-        repeated = self._corpus * (characters // len(self._corpus) + 1)
-        return [self.text(f"{number} {repeated}"[:characters]) for number in range(count)]
+        return [self.text(f"{number} {self.prose(characters)}"[:characters]) for number in range(count)]
+
+    def prose(self, characters: int) -> str:
+        return (self._corpus * (characters // len(self._corpus) + 1))[:characters]
 
     def conversations(self, count: int, tokens: int, turns: int, turn_tokens: int) -> list[list[ChatCase]]:
         if not self.model.chat_templates:

@@ -3,11 +3,12 @@
 import time
 import traceback
 from pathlib import Path
+from typing import Any
 
 import click
 
 from loadtest.faults import report
-from loadtest.faults.scenarios import SCENARIOS
+from loadtest.faults.scenarios import ISOLATION, SCENARIOS
 from loadtest.faults.trial import BYTE_LEVEL_SOURCE, SLOW_SOURCE, UNIGRAM_SOURCE, Trial
 from tokend.errors import StartupError
 
@@ -17,42 +18,41 @@ _POSITIVE = click.FloatRange(0, min_open=True)
 
 @click.command(
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
-    epilog=f"Scenarios: {', '.join(SCENARIOS)}.",
+    epilog=f"Scenarios: {', '.join(SCENARIOS)}. `isolation` stands for those up to {[*ISOLATION][-1]}.",
 )
-@click.argument("names", metavar="[SCENARIO]...", nargs=-1, type=click.Choice(list(SCENARIOS)))
+@click.argument("names", metavar="[SCENARIO]...", nargs=-1, type=click.Choice([*SCENARIOS, "isolation"]))
 @click.option(
     "--skip", metavar="SCENARIO", multiple=True, type=click.Choice(list(SCENARIOS)), help="Repeatable."
 )
 @click.option("--source", default="demo", help="The tokenizer to serve. It needs a chat template.")
-@click.option("--slow-source", default=SLOW_SOURCE, help="For the scenarios that keep the engine busy.")
+@click.option("--slow-source", default=SLOW_SOURCE, help="For the scenarios that keep the backend busy.")
 @click.option("--byte-level-source", default=BYTE_LEVEL_SOURCE, help="For `fair-share` and `memory-limit`.")
 @click.option("--unigram-source", default=UNIGRAM_SOURCE, help="For `memory-limit`.")
-@click.option("--short", is_flag=True, help="The form that CI runs, which does not judge time or memory.")
+@click.option(
+    "--models",
+    "real_models",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A folder that has gemma4, gptoss and qwen3vl. [default: the Hub]",
+)
+@click.option("--dimensions", default="", metavar="REGEX", help="Narrows `stalls` to these.")
+@click.option("--short", is_flag=True, help="The form that CI runs, which does not judge time.")
 @click.option("--scale", default=1.0, type=_POSITIVE, help="Multiplies durations and counts.")
 @click.option("--soak-minutes", default=20.0, type=_POSITIVE, help="The duration of `soak`.")
 @click.option(
     "--report",
     "page",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="The page for the figures. [default: docs/reliability.md, unless --short or --scale is given]",
+    help="The page for the figures. [default: docs/reliability.md, unless the run is shortened]",
 )
 def main(
-    names: tuple[str, ...],
-    skip: tuple[str, ...],
-    source: str,
-    slow_source: str,
-    byte_level_source: str,
-    unigram_source: str,
-    short: bool,
-    scale: float,
-    soak_minutes: float,
-    page: Path | None,
+    names: tuple[str, ...], skip: tuple[str, ...], short: bool, page: Path | None, **settings: Any
 ) -> None:
     """Runs the fault suite against servers of its own, and exits with 1 if a criterion is missed."""
-    page = page or (None if short or scale != 1 else _PAGE)
+    page = page or (None if short or settings["scale"] != 1 or settings["dimensions"] else _PAGE)
     failed = []
-    for name in [name for name in names or SCENARIOS if name not in skip]:
-        trial = Trial(not short, source, slow_source, scale, soak_minutes, byte_level_source, unigram_source)
+    chosen = [each for name in names for each in (ISOLATION if name == "isolation" else [name])]
+    for name in [name for name in chosen or SCENARIOS if name not in skip]:
+        trial = Trial(long=not short, **settings)
         started = time.monotonic()
         click.echo(f"Running {name}...", err=True)
         try:

@@ -9,6 +9,7 @@ import psutil
 
 from harness.server import Server
 from loadtest.faults import probes
+from loadtest.faults.plain_clients import open_channel
 from loadtest.faults.trial import MIB, Trial
 from tokend_client import Client, ModelNotFound, TokendError, errors
 
@@ -64,7 +65,7 @@ def over_limit(trial: Trial) -> None:
     with (
         Server(trial.source) as server,
         server.client(retries=0) as client,
-        grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
+        open_channel(server.address) as channel,
     ):
         for what, flag, send in _requests(client, channel):
             worker = psutil.Process(server.worker_pids()[0])

@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.server import TOKEND, Server
 from loadtest.faults import probes
-from loadtest.faults.bystander import Bystander
+from loadtest.faults.bystander import Bystander, plainly
 from loadtest.faults.cgroup import memory_cgroup
 from loadtest.faults.trial import MIB, Trial
 from tokend_client import Client, InvalidArgument, Overloaded, TokendError
@@ -37,7 +37,7 @@ def memory_limit(trial: Trial) -> None:
             command = [*cgroup.launcher, *TOKEND] if cgroup else TOKEND
             flags = [] if cgroup else ["--max-working-bytes", limit // 4]
             server = stack.enter_context(Server(source, *flags, workers=2, command=command))
-            with Bystander(server, trial.cases(source).texts_of_size(8, 40)) as bystander:
+            with Bystander(plainly(server), trial.cases(source).texts_of_size(8, 40)) as bystander:
                 outcomes = _send_at_once(server, text, callers, options)
                 admitted = text[: int(_share_admitted(server, text, options) * len(text))]
                 largest = _send_at_once(server, admitted, max(callers, 4), options)

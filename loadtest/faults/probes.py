@@ -34,6 +34,11 @@ def is_on_grpcio() -> bool:
     return os.getenv("TOKEND_GRPC_SERVER") == "grpcio"
 
 
+def lost_by_a_drain() -> list[str]:
+    """The fallback's documented limit: as it stops, it cancels calls that are still on their way."""
+    return ["gRPC CANCELLED"] * is_on_grpcio()
+
+
 def still_held(server: Server) -> dict[str, float]:
     """The gauges of what is held for callers, where they are not zero."""
     return {s.name: s.value for s in server.samples(*_HELD_GAUGES) if s.value}
@@ -70,6 +75,10 @@ def heap(server: Server) -> int:
     """Anonymous memory alone: a process's share of mapped files changes with what else runs."""
     pids = [server.process.pid, *server.worker_pids()]
     return sum(_status(pid, "Pss_Anon", "smaps_rollup") for pid in pids)
+
+
+def anonymous_memory(pid: int) -> int:
+    return _status(pid, "RssAnon")
 
 
 class PeakMemory:

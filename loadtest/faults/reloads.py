@@ -1,27 +1,20 @@
 """Reloads under load."""
 
-import http.client
-import json
 import tempfile
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
-import grpc
 import psutil
 
 from harness.server import Server
 from harness.volume import project
-from loadtest.cases import Cases
 from loadtest.faults import probes
+from loadtest.faults.bystander import Bystander, plainly
 from loadtest.faults.traffic import STOP, Traffic, part
 from loadtest.faults.trial import MIB, Trial
 from tokend.text.loading.sources import Source, read_files
 from tokend.text.spec import CONFIG, TOKENIZER
 from tokend_client import Client
-from tokend_client.proto import tokenizer_pb2 as pb
 
 _BROKEN_EVERY = 10
 
@@ -49,7 +42,7 @@ def _reload_in_turn(trial: Trial, address: str, workers: int, rounds: int) -> No
         texts, counters = [""] * len(streams), probes.read_counters(server)
         with (
             Traffic(server.address, cases, pause=0.05 if trial.long else 0.2) as traffic,
-            _plain_callers(trial, server, cases),
+            Bystander(plainly(server), cases.texts(8, 48)) as plain,
         ):
             for turn in range(rounds):
                 if turn % _BROKEN_EVERY == 1:
@@ -81,58 +74,5 @@ def _reload_in_turn(trial: Trial, address: str, workers: int, rounds: int) -> No
     trial.require("Streams open throughout gave the right text", whole == [case.text for case in long_lived])
     trial.count("Counters that went down", decreases, most=0)
     traffic.report(trial)
+    plain.report(trial, "Plain gRPC and HTTP clients", 1, 1000, probes.lost_by_a_drain())
     trial.measure("Slowest call or step", traffic.longest_wait * 1000, "ms", most=1000)
-
-
-@contextmanager
-def _plain_callers(trial: Trial, server: Server, cases: Cases) -> Iterator[None]:
-    """gRPC and HTTP callers that keep their connections and never retry, as in another language."""
-    [case] = cases.texts(1, 48)
-    ids, done = cases.encode(case.text), threading.Event()
-    waits: list[float] = []
-    failures: list[str] = []
-
-    def over_grpc() -> list[int]:
-        try:
-            return list(encode(pb.EncodeRequest(text=case.text), timeout=30).ids)
-        except grpc.RpcError as error:
-            # The fallback's documented limit: as it stops, it cancels calls that are still on their way.
-            if error.code() == grpc.StatusCode.CANCELLED and probes.is_on_grpcio():
-                return over_grpc()
-            raise
-
-    def over_http() -> list[int]:
-        body = json.dumps({"prompt": case.text})
-        connection.request("POST", "/tokenize", body, {"content-type": "application/json"})
-        return list(json.load(connection.getresponse())["tokens"])
-
-    def repeat(call: Callable[[], list[int]]) -> None:
-        while not done.wait(0.005):
-            started = time.monotonic()
-            try:
-                failures.extend(["wrong ids"] * (call() != ids))
-            except Exception as error:
-                failures.append(f"{call.__name__}: {error!r:.200}")
-                if call is over_http:
-                    connection.close()
-            waits.append(time.monotonic() - started)
-
-    with (
-        grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
-        closing(http.client.HTTPConnection(server.http, timeout=30)) as connection,
-    ):
-        encode = channel.unary_unary(
-            "/tokend.v1.Tokenizer/Encode", pb.EncodeRequest.SerializeToString, pb.EncodeResponse.FromString
-        )
-        threads = [threading.Thread(target=repeat, args=[call]) for call in (over_grpc, over_http)]
-        for thread in threads:
-            thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            for thread in threads:
-                thread.join()
-    trial.count("Calls by plain gRPC and HTTP clients", len(waits), least=2)
-    trial.count(f"Those that failed{''.join(f' ({each})' for each in failures[:2])}", len(failures), most=0)
-    trial.measure("The longest of them", max(waits, default=0) * 1000, "ms", most=1000)

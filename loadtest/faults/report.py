@@ -28,11 +28,11 @@ def details(name: str, trial: Trial) -> str:
 
 def row(name: str, trial: Trial) -> str:
     """The scenario's headline figures, and any that failed."""
-    run, headlines = SCENARIOS[name]
+    _, fault, headlines = SCENARIOS[name]
     shown = [figure for figure in trial.figures if re.search(headlines, figure.name) or not figure.passed]
     judged = sum(bool(figure.criterion) for figure in trial.figures)
     figures = "; ".join(map(_phrase, shown))
-    return f"| `{name}` | {run.__doc__} | {figures} | {judged - len(trial.failures)}/{judged} |"
+    return f"| `{name}` | {fault} | {figures} | {judged - len(trial.failures)}/{judged} |"
 
 
 def merge(page: Path, name: str, new_row: str) -> None:

@@ -77,7 +77,7 @@ _KINDS = {
 def scaling(trial: Trial) -> None:
     """Each kind of request at a usual size and at ten times that, each on a new worker."""
     cases, wrong = trial.cases(trial.source), 0
-    with Server(trial.source, "--max-restart-delay", 0, "--chat-cache-bytes", 0) as server:
+    with Server(trial.source, "--max-restart-delay", 0) as server:
         for name, prepare in _KINDS.items():
             usual, large = (_cost(server, prepare(cases, size), trial.amount(1, 7)) for size in (1, _FACTOR))
             (seconds, memory, right), (more_seconds, more_memory, also_right) = usual, large

@@ -4,7 +4,9 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from loadtest.bench.models import HUB
 from loadtest.cases import Cases
 
 MIB = 1 << 20
@@ -25,7 +27,7 @@ class Figure:
 
 @dataclass
 class Trial:
-    # The short form judges correctness and counts. The long form judges time and memory too.
+    # The short form judges correctness, and counts of calls and bytes. The long form judges time too.
     long: bool = False
     source: str = "demo"
     slow_source: str = SLOW_SOURCE
@@ -34,6 +36,10 @@ class Trial:
     soak_minutes: float = 20.0
     byte_level_source: str = BYTE_LEVEL_SOURCE
     unigram_source: str = UNIGRAM_SOURCE
+    # A folder that has the real models by name. Without it they come from the Hub.
+    real_models: Path | None = None
+    # Matches the names of the dimensions that `stalls` grows.
+    dimensions: str = ""
     figures: list[Figure] = field(default_factory=list)
     models: set[str] = field(default_factory=set)
 
@@ -45,6 +51,11 @@ class Trial:
         cases = cases_for(source)
         self.models.add(cases.model.name)
         return cases
+
+    def real_model(self, name: str) -> str:
+        """As an argument of `tokend serve`."""
+        self.models.add(name)
+        return f"{name}={self.real_models / name if self.real_models else HUB[name]}"
 
     def amount(self, short: int, long: int) -> int:
         return max(short, round(long * self.scale)) if self.long else short
@@ -67,7 +78,7 @@ class Trial:
     def measure(
         self, name: str, value: float, unit: str, *, least: float = -math.inf, most: float = math.inf
     ) -> None:
-        """A figure of time or memory, which only the long form judges."""
+        """A figure that depends on the clock, which only the long form judges."""
         if self.long:
             self.count(name, value, unit, least=least, most=most)
         else:

@@ -1,0 +1,168 @@
+"""Workers come and go, and callers who did nothing wrong lose nothing."""
+
+import contextlib
+import os
+import random
+import signal
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import psutil
+
+from harness.server import Server, wait_until
+from harness.volume import project
+from loadtest.faults import holders, plain_clients, probes
+from loadtest.faults.bystander import (
+    ask_plainly,
+    outcome_of,
+    plainly,
+    polite_caller,
+    report_outcomes,
+    retrying,
+)
+from loadtest.faults.plain_clients import TRANSPORTS, PlainClient, Transport
+from loadtest.faults.trial import MIB, Trial
+from tokend.text.loading.sources import Source, read_files
+from tokend_client import TokendError
+
+_PIPELINED = 10
+_WORKERS = 4
+_FATAL_CHARACTERS, _FATAL_RISE = 16_000_000, 24 * MIB
+_TEMPLATE = "{%% for message in messages %%}Edition %d: {{ message.content }}\n{%% endfor %%}"
+
+
+@contextlib.contextmanager
+def _edited_model(trial: Trial) -> Iterator[tuple[Path, Callable[[int], object]]]:
+    """A copy of the model, and a function that gives it another chat template."""
+    files = read_files(Source.parse(trial.source).location)
+    with tempfile.TemporaryDirectory() as folder:
+
+        def edit(edition: int) -> Path:
+            return project(Path(folder), files | {"chat_template.jinja": (_TEMPLATE % edition).encode()})
+
+        yield edit(0), edit
+
+
+def keep_alive(trial: Trial) -> None:
+    """900 HTTP callers and 100 gRPC ones pause for up to 1 s and never retry, across 10 reloads."""
+    cases, done = trial.cases(trial.source).texts(16, 48), threading.Event()
+    callers: list[Transport] = [
+        "HTTP" if number % 10 else "gRPC" for number in range(trial.amount(100, 1000))
+    ]
+
+    def keep_calling(number: int) -> list[str]:
+        rng, outcomes = random.Random(number), []
+        with closing(PlainClient.of(server)) as client:
+            while not done.is_set():
+                time.sleep(rng.random())
+                outcomes.append(ask_plainly(client, callers[number], rng.choice(cases)))
+        return outcomes
+
+    with (
+        _edited_model(trial) as (folder, edit),
+        Server(folder, workers=2) as server,
+        ThreadPoolExecutor(len(callers)) as threads,
+    ):
+        try:
+            results = threads.map(keep_calling, range(len(callers)))
+            wait_until(lambda: server.metric("tokend_requests_total") >= len(callers))
+            with polite_caller(trial, plainly(server), excused=probes.lost_by_a_drain()):
+                reloaded = [(edit(n + 1), server.reload())[1] for n in range(trial.amount(2, 10))]
+        finally:
+            done.set()
+        outcomes = Counter(outcome for each in results for outcome in each)
+        trial.require("Every reload succeeds", all(reloaded))
+        trial.note("Keep-alive callers: calls", outcomes.total())
+        report_outcomes(trial, "Keep-alive callers", outcomes, probes.lost_by_a_drain())
+        probes.require_unharmed(trial, server)
+
+
+def pipelined_drain(trial: Trial) -> None:
+    """Ten requests on one connection, and then SIGTERM before a reply is read. Another replica serves on."""
+    cases = trial.cases(trial.source)
+    # The first reply is more than a socket holds, so the others wait behind it.
+    prompts = [cases.text("1" * 2 * MIB), *cases.texts(_PIPELINED - 1, 48)]
+    with Server(trial.source) as other:
+        for transport in TRANSPORTS:
+            requests = [plain_clients.encode(transport, case.text) for case in prompts]
+            with Server(trial.source) as server, ExitStack() as held:
+                pool = retrying(f"ipv4:{server.address},{other.address}")
+                with polite_caller(trial, pool, f"{transport}: the polite caller") as polite:
+                    read = holders.send_unread(held, server, requests)
+                    polite.advance()
+                    server.process.send_signal(signal.SIGTERM)
+                    wait_until(lambda: server.logged("draining"))
+                    polite.advance(trial.amount(30, 100))
+                    replies = read()
+                    held.close()
+                    exit_code = server.process.wait(60)
+            outcomes = Counter(map(outcome_of, prompts, requests, replies))
+            report_outcomes(trial, f"{transport}: the ten requests", outcomes)
+            trial.count(f"{transport}: exit code", abs(exit_code), most=0)
+
+
+def supervisor_memory(trial: Trial) -> None:
+    """One model's template is edited and reloaded 50 times, beside Gemma 4, whose files never change."""
+    with _edited_model(trial) as (folder, edit), Server(folder, trial.real_model("gemma4")) as server:
+        supervisor, reloads = psutil.Process(server.process.pid), trial.amount(3, 50)
+        memory, starting = probes.anonymous_memory(supervisor.pid), sum(supervisor.cpu_times()[:2])
+        with polite_caller(trial, plainly(server), excused=probes.lost_by_a_drain()):
+            reloaded = [(edit(n + 1), server.reload())[1] for n in range(reloads)]
+        with server.client() as client:
+            prompt = client.encode_chat([{"role": "user", "content": "Hi"}], return_text=True).text
+        trial.require("The last template serves", all(reloaded) and f"Edition {reloads}:" in (prompt or ""))
+        growth = (probes.anonymous_memory(supervisor.pid) - memory) / MIB
+        trial.count("Growth in the supervisor's memory", growth, "MiB", most=16)
+        each = (sum(supervisor.cpu_times()[:2]) - starting) / reloads
+        trial.measure("A reload's CPU time, against a start's", 100 * each / starting, "%", most=25)
+        probes.require_unharmed(trial, server)
+
+
+def fatal_request(trial: Trial) -> None:
+    """A request kills any of four workers that takes it. Its caller is a client that retries."""
+    text = trial.cases(trial.source).prose(_FATAL_CHARACTERS)
+    with Server(trial.source, "--max-restart-delay", 0, workers=_WORKERS) as server:
+        for name, coalesce in (("Unary", False), ("Coalesced", True)):
+            with (
+                polite_caller(trial, retrying(server.address), f"{name}: the polite caller"),
+                server.client(coalesce=coalesce, timeout=20) as client,
+                _killing_on_a_rise(server) as killed,
+            ):
+                try:
+                    client.encode(text, offsets="chars")
+                    outcome = "an answer"
+                except TokendError as error:
+                    outcome = type(error).__name__
+            trial.require(f"{name}: its caller gets an error", outcome != "an answer")
+            # The client cannot tell the first death from one that some other request caused.
+            trial.count(f"{name}: workers killed", len(killed), least=1, most=2)
+            probes.wait_for_replacement(server, list(killed), _WORKERS)
+
+
+@contextlib.contextmanager
+def _killing_on_a_rise(server: Server) -> Iterator[set[int]]:
+    """As an out-of-memory killer would, since no request is known to crash a worker."""
+    killed: set[int] = set()
+    done, most = threading.Event(), max(map(probes.anonymous_memory, server.worker_pids())) + _FATAL_RISE
+
+    def watch() -> None:
+        while not done.wait(0.002):
+            for pid in server.worker_pids():
+                with contextlib.suppress(OSError, ValueError):  # It has just died.
+                    if probes.anonymous_memory(pid) > most:
+                        os.kill(pid, signal.SIGKILL)
+                        killed.add(pid)
+
+    with ThreadPoolExecutor(1) as thread:
+        watching = thread.submit(watch)
+        try:
+            yield killed
+        finally:
+            done.set()
+            watching.result()
