@@ -16,7 +16,7 @@ def user(content: Any = "Hi") -> Json:
     return {"role": "user", "content": content}
 
 
-def tool(name: str = "f", **properties: Any) -> Json:
+def tool(name: str = "f", /, **properties: Any) -> Json:
     parameters = {"type": "object", "properties": properties}
     return {
         "type": "function",

@@ -22,7 +22,8 @@ _BYTES = _LIMITS.max_request_bytes * 9 // 10
 _ITEMS, _MESSAGES = _LIMITS.max_batch_items, _LIMITS.max_chat_messages - 2
 _VALUES, _IDS = _LIMITS.max_json_values * 9 // 10, _LIMITS.max_decode_ids
 _MESSAGES_API, _RESPONSES_API = "/v1/messages/render", "/v1/responses/render"
-_ID = 1000
+# A token in any vocabulary, and Gemma 4's for the first byte of a longer character.
+_ID, _LEAD_BYTE = 1000, 464
 
 
 class Dimension(NamedTuple):
@@ -41,8 +42,8 @@ def _prose(size: int) -> str:
 _corpus = cache(read_corpus)
 
 
-def _ids(count: int) -> bytes:
-    return _ID.to_bytes(4, "little") * count
+def _ids(count: int, token: int = _ID) -> bytes:
+    return token.to_bytes(4, "little") * count
 
 
 def _body(route: str, most: int, fields: Callable[[int], Json], *models: str) -> Dimension:
@@ -146,7 +147,9 @@ DIMENSIONS = {
         lambda n: {"requests": [{"tag": tag, "encode": b"\x0a\x02Hi"} for tag in range(n)]},
     ),
     "Ids to detokenize": _body("/detokenize", min(_IDS, _BYTES // 5), lambda n: {"tokens": [_ID] * n}),
-    "Ids to decode": _message("Decode", _IDS, lambda n: {"ids": _ids(n)}, *_FAMILIES),
+    "Ids to decode": _message("Decode", _IDS, lambda n: {"ids": _ids(n)}),
+    "Byte-level ids to decode": _message("Decode", _IDS, lambda n: {"ids": _ids(n)}, "qwen3vl"),
+    "Broken characters to decode": _message("Decode", _IDS, lambda n: {"ids": _ids(n, _LEAD_BYTE)}, "gemma4"),
     "Sequences to decode": _message("DecodeBatch", _ITEMS, lambda n: {"sequences": [{"ids": _ids(300)}] * n}),
     "Sequences in a step": _message("DecodeStream", _LIMITS.max_sequences, _steps),
     "Ids in a step": _message("DecodeStream", _IDS, _one_step),

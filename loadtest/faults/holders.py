@@ -5,7 +5,6 @@ import itertools
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from typing import Any
 
 import httptools
 
@@ -14,7 +13,6 @@ from loadtest.faults import frames
 from loadtest.faults.plain_clients import (
     OK,
     SERVICE,
-    TIMEOUT,
     Reply,
     Request,
     Transport,
@@ -22,6 +20,7 @@ from loadtest.faults.plain_clients import (
     http_head,
     open_channel,
     open_socket,
+    start_rpc,
 )
 
 HEALTH_WATCH = "/grpc.health.v1.Health/Watch"
@@ -55,13 +54,13 @@ def leave_calls_open(stack: ExitStack, server: Server, count: int) -> None:
 
 
 def watch_health(stack: ExitStack, server: Server, count: int) -> None:
-    _open_calls(stack, server, HEALTH_WATCH, [frames.message_prefix(0)] * count, frames.END_STREAM)
+    _open_calls(stack, server, HEALTH_WATCH, [frames.message_prefix(0)] * count)
 
 
-def _open_calls(stack: ExitStack, server: Server, path: str, starts: list[bytes], flags: int = 0) -> None:
+def _open_calls(stack: ExitStack, server: Server, path: str, starts: list[bytes]) -> None:
     peer = stack.enter_context(closing(frames.RawPeer(server.address)))
     calls = [
-        frames.opening(stream, path) + frames.frame(frames.DATA, flags, stream, data) * bool(data)
+        frames.opening(stream, path) + frames.frame(frames.DATA, 0, stream, data) * bool(data)
         for stream, data in zip(itertools.count(1, 2), starts)
     ]
     with contextlib.suppress(ConnectionError):  # The server may turn it away.
@@ -74,7 +73,7 @@ def send_unread(stack: ExitStack, server: Server, requests: list[Request]) -> Ca
     if requests[0].transport == "gRPC":
         # A fixed small window, or gRPC would read megabytes on the caller's behalf.
         channel = stack.enter_context(open_channel(server.address, ("grpc.http2.bdp_probe", 0)))
-        calls: list[Any] = [channel.unary_stream(path)(body, TIMEOUT) for path, body, _ in requests]
+        calls = [start_rpc(channel, request) for request in requests]
         for call in calls:
             call.initial_metadata()
         return lambda: [grpc_reply(call) for call in calls]

@@ -102,6 +102,12 @@ def http_head(path: str, length: int) -> bytes:
     return f"POST {path} HTTP/1.1\r\nhost: tokend\r\ncontent-length: {length}\r\n\r\n".encode()
 
 
+def start_rpc(channel: grpc.Channel, request: Request, *metadata: tuple[str, str]) -> Any:
+    """On the wire, a unary call and a stream of one message are the same. This reads nothing until asked."""
+    method: grpc.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(request.path)
+    return method(request.body, TIMEOUT, metadata)
+
+
 def grpc_reply(messages: Iterator[bytes]) -> Reply:
     try:
         return Reply(OK, b"".join(messages))
@@ -123,9 +129,7 @@ class PlainClient:
 
     def send(self, request: Request) -> Reply:
         if request.transport == "gRPC":
-            # On the wire, a unary call and a stream of one message are the same.
-            call: grpc.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(request.path)
-            return grpc_reply(call(request.body, TIMEOUT, tuple(self._headers.items())))
+            return grpc_reply(start_rpc(self._channel, request, *self._headers.items()))
         encoding = {"content-encoding": request.content_encoding} if request.content_encoding else {}
         try:
             self._http.request("POST", request.path, request.body, self._headers | encoding)

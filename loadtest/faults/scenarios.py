@@ -45,6 +45,7 @@ ISOLATION = {
 )
 SCENARIOS = ISOLATION | _described(
     (stalls.stalls, "^Requests|^The longest"),
+    (stalls.library_stalls, "^The longest"),
     (crashes.kill, "Slowest|Failed"),
     (crashes.kill_unix, "Slowest|Failed"),
     (crashes.freeze, "Slowest|Failed"),

@@ -21,12 +21,21 @@ _SMALL = 8
 
 def stalls(trial: Trial) -> None:
     """On each route and transport, one thing at a time grows to its limit, beside a 40-byte caller."""
-    chosen = {name: each for name, each in DIMENSIONS.items() if re.search(trial.dimensions, name)}
+    _search(trial, trial.dimensions)
+
+
+def library_stalls(trial: Trial) -> None:
+    """The same for long encodes and decodes on `--engine library`, which must let go of the GIL too."""
+    _search(trial, "^(A count|Ids to decode)$", "--engine=library")
+
+
+def _search(trial: Trial, names: str, *flags: str) -> None:
+    chosen = {name: each for name, each in DIMENSIONS.items() if re.search(names, name)}
     models = sorted({model for each in chosen.values() for model in each.models if model})
     longest: dict[str, float] = {}
     sent, faults = 0, []
     with (
-        Server(trial.source, *map(trial.real_model, models)) as server,
+        Server(trial.source, *map(trial.real_model, models), *flags) as server,
         # Or the small caller would be timing this process's GIL.
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
         Bystander(plainly(server), trial.cases(trial.source).texts_of_size(8, 40)) as small,

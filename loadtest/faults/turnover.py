@@ -140,8 +140,8 @@ def fatal_request(trial: Trial) -> None:
                 except TokendError as error:
                     outcome = type(error).__name__
             trial.require(f"{name}: its caller gets an error", outcome != "an answer")
-            # The client cannot tell the first death from one that some other request caused.
-            trial.count(f"{name}: workers killed", len(killed), least=1, most=2)
+            # The client cannot tell at once whose request it was, so it allows a few tries.
+            trial.count(f"{name}: workers killed", len(killed), least=1, most=3)
             probes.wait_for_replacement(server, list(killed), _WORKERS)
 
 
