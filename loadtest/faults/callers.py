@@ -33,7 +33,7 @@ def never_read(trial: Trial) -> None:
             trial.require("The server stops reading from it", stalled)
             trial.count("Its open streams", server.metric("tokend_open_streams"), least=4)
             trial.count("Held for it", server.metric("tokend_inflight_bytes") / MIB, "MiB", most=256)
-            trial.measure("Rise in memory", memory.rise() / MIB, "MiB", most=256)
+            trial.count("Rise in memory", memory.rise() / MIB, "MiB", most=256)
             with Traffic(server.address, cases) as traffic:
                 traffic.advance(trial.amount(3, 30))
         traffic.report(trial)
@@ -76,10 +76,10 @@ def cancel(trial: Trial) -> None:
                 await asyncio.gather(*(_cancel_stream(channel, n, cases[n]) for n in range(_WAVE // 2)))
                 tally["streams"] += _WAVE // 2
 
-    def settled_memory(server: Server) -> dict[str, int]:
+    def settled_memory(server: Server) -> tuple[int, int]:
         time.sleep(6 if trial.long else 0)  # A worker collects all its garbage every 5 s.
         gc.collect()
-        return {"server's": probes.heap(server), "clients'": psutil.Process().memory_info().rss}
+        return probes.heap(server), psutil.Process().memory_info().rss
 
     with Server(trial.source) as server:
         asyncio.run(cancel_until(server, wanted // 5))
@@ -91,9 +91,11 @@ def cancel(trial: Trial) -> None:
         trial.note("Cancelled streams", tally["streams"])
         trial.count("Replies checked beside them", tally["answered"], least=1)
         trial.count("Wrong replies", tally["wrong"], most=0)
-        for whose, size in settled_memory(server).items():
-            growth = (size - warm[whose]) / MIB
-            trial.measure(f"Growth in the {whose} memory after the first fifth", growth, "MiB", most=8)
+        server_growth, own_growth = (
+            (now - then) / MIB for now, then in zip(settled_memory(server), warm, strict=True)
+        )
+        trial.count("Growth in the server's memory after the first fifth", server_growth, "MiB", most=8)
+        trial.measure("Growth in the clients' memory after the first fifth", own_growth, "MiB", most=8)
         probes.require_unharmed(trial, server)
 
 

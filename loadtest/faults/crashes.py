@@ -137,7 +137,7 @@ def restarts(trial: Trial) -> None:
     trial.count("Counters that went down", decreases, most=0)
     trial.count("Growth in files and descriptors", files, most=0)
     trial.count("Growth in lines of /metrics", lines, most=0)
-    trial.measure("Growth in memory", memory / MIB, "MiB", most=8)
+    trial.count("Growth in memory", memory / MIB, "MiB", most=8)
     trial.measure("/metrics, p99", percentile(scrapes, 0.99) * 1000, "ms", most=50)
 
 

@@ -86,7 +86,7 @@ def stop_strings(trial: Trial) -> None:
             [reply] = map(pb.DecodeStreamResponse.FromString, stream(iter([request]), timeout=120))
         texts = [reply.texts[update.sequence] + update.flushed for update in reply.updates]
         trial.count("Sequences with the right text", texts.count(case.text), least=len(numbers))
-        trial.measure("Rise in memory", memory.rise() / MIB, "MiB", most=256)
+        trial.count("Rise in memory", memory.rise() / MIB, "MiB", most=256)
         bystander.report(trial, "Another caller", 1, 100)
         probes.require_nothing_held(trial, server)
         probes.require_unharmed(trial, server)

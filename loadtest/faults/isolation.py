@@ -27,7 +27,7 @@ from tokend_client.proto import wire_pb2 as wire
 _CALL_SLOTS = 16_384
 _TOKEN = "for-the-polite-caller"
 # The short form divides the sizes of requests by this, and the limits on bytes with them.
-_SHRINK = 32
+_SHRINK = 16
 
 
 @dataclass
@@ -59,8 +59,8 @@ class Turn:
 
 
 def _never_read(turn: Turn) -> None:
-    # Either way, the reply is larger than --max-inflight-bytes.
-    digits = "1" * turn.size(13_000_000 if turn.transport == "HTTP" else 26_000_000)
+    # A digit is an id, so the reply is larger than --max-inflight-bytes. Over gRPC that takes more of them.
+    digits = "1" * turn.size(13_000_000 if turn.transport == "HTTP" and turn.trial.long else 30_000_000)
     holders.send_unread(turn.held, turn.server, [turn.prompt(digits, return_token_offsets=True)])
 
 
@@ -142,7 +142,7 @@ RUDENESS = {
         token=_TOKEN,
     ),
     "unread-reply": Rudeness(
-        "A prompt of 13 MB, or 26 MB over gRPC, asks for offsets, and its reply is never read.", _never_read
+        "A prompt of 13 MB, or 30 MB over gRPC, asks for offsets, and its reply is never read.", _never_read
     ),
     "large-offsets": Rudeness("A prompt of 30 MB asks for offsets.", _large_prompt("return_token_offsets")),
     "large-token-strings": Rudeness(

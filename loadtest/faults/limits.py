@@ -91,6 +91,6 @@ def over_limit(trial: Trial) -> None:
                 refusals += isinstance(error, ModelNotFound)
         trial.count("Refusals of 4 MiB for an unknown model, in a row", refusals, least=_REPEATS)
         with contextlib.suppress(FileNotFoundError):  # A worker that died is reported below.
-            trial.measure("Rise in memory over those", memory.rise() / MIB, "MiB", most=64)
+            trial.count("Rise in memory over those", memory.rise() / MIB, "MiB", most=64)
         trial.count("Wrong replies to the calls in between", wrong, most=0)
         probes.require_unharmed(trial, server)

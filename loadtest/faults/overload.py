@@ -41,6 +41,10 @@ class _Phase:
     goodput: float = 0.0
 
     @property
+    def answered(self) -> int:
+        return len(self.waits[OK]) + len(self.waits[WRONG])
+
+    @property
     def failures(self) -> int:
         others = self.waits.keys() - {OK, WRONG, _REFUSED}
         return self.dropped + sum(len(self.waits[kind]) for kind in others)
@@ -55,7 +59,7 @@ class _Phase:
             self._record(time.perf_counter() - started, outcome)
 
         self.offered, calls = await closed_loop(timed, for_seconds(self.cases, seconds), callers)
-        self.goodput = self.offered * len(self.waits[OK]) / len(calls)
+        self.goodput = self.offered * self.answered / len(calls)
         return self
 
     async def open(self, rate: float, seconds: float) -> Self:
@@ -63,7 +67,7 @@ class _Phase:
             started, count = time.perf_counter(), max(1, round(rate * seconds))
             yield from itertools.islice(itertools.cycle(self.cases), count)
             elapsed = time.perf_counter() - started
-            self.offered, self.goodput = count / elapsed, len(self.waits[OK]) / elapsed
+            self.offered, self.goodput = count / elapsed, self.answered / elapsed
 
         gaps = even_gaps(rate)
         self.dropped = await open_loop(self._call, arrivals(), gaps, self._record, most_waiting=_MAX_WAITING)
@@ -103,7 +107,7 @@ async def _exceed_capacity(
     trial.measure("Offered, against capacity", over.offered / capacity, "x", least=0.9 * _OVERLOAD)
     # Far more than the capacity would show that it was mismeasured, and that there was no overload.
     trial.measure(f"Goodput over {seconds} s", 100 * over.goodput / capacity, "%", least=80, most=125)
-    trial.count("Replies checked in the overload", len(over.waits[OK]), least=1)
+    trial.count("Replies checked in the overload", over.answered, least=1)
     trial.count("Wrong replies", sum(len(phase.waits[WRONG]) for phase in phases), most=0)
     trial.count("Other failures", sum(phase.failures for phase in phases), most=0)
     trial.count("Refusals straight afterwards, under capacity", len(after.waits[_REFUSED]), most=0)
@@ -125,7 +129,7 @@ def overload(trial: Trial) -> None:
         refusals = sum(len(phase.waits[_REFUSED]) for phase in phases)
         counted = server.metric("tokend_requests_total", status="RESOURCE_EXHAUSTED")
         trial.require("The metric counts each", counted == refusals, f"({counted:.0f} of {refusals})")
-        trial.measure("Rise in memory", memory.rise() / MIB, "MiB", most=limits["max-inflight-bytes"] / MIB)
+        trial.count("Rise in memory", memory.rise() / MIB, "MiB", most=limits["max-inflight-bytes"] / MIB)
         probes.require_nothing_held(trial, server)
         probes.require_unharmed(trial, server)
 
@@ -147,7 +151,7 @@ def flood(trial: Trial) -> None:
         else:  # Refusing so small a call costs as much as answering it, so the backlog waits in its caller.
             trial.note("The flood's own p99", own, "ms")
             bystander.report(trial, "Another caller", 1, _FLOOD_WAIT_MS)
-        trial.measure("Rise in memory", memory.rise() / MIB, "MiB", most=256)
+        trial.count("Rise in memory", memory.rise() / MIB, "MiB", most=256)
         probes.require_nothing_held(trial, server)
         probes.require_unharmed(trial, server)
 

@@ -61,7 +61,7 @@ def _reload_in_turn(trial: Trial, address: str, workers: int, rounds: int) -> No
         probes.require_nothing_held(trial, server)
         # So that the workers are as idle and as new as those that were measured first.
         results.append(server.reload())
-        trial.measure("Growth in memory", (probes.heap(server) - memory) / MIB, "MiB", most=16)
+        trial.count("Growth in memory", (probes.heap(server) - memory) / MIB, "MiB", most=16)
         trial.count(
             "Growth in descriptors", psutil.Process(server.process.pid).num_fds() - descriptors, most=0
         )

@@ -32,7 +32,7 @@ def million_cancels(trial: Trial) -> None:
             server.metric("tokend_requests_total", status="CANCELLED"),
             least=0.99 * wanted,
         )
-        trial.measure("Growth in the server's memory after the first fifth", growth / MIB, "MiB", most=1)
+        trial.count("Growth in the server's memory after the first fifth", growth / MIB, "MiB", most=1)
         probes.require_nothing_held(trial, server)
         probes.require_unharmed(trial, server)
 

@@ -85,7 +85,7 @@ def scaling(trial: Trial) -> None:
             times = f"{seconds * 1000:.1f} ms to {more_seconds * 1000:.1f} ms"
             trial.measure(f"{name}: time ({times})", more_seconds / seconds, "x", most=_MOST)
             rises = f"{memory / MIB:.1f} MiB to {more_memory / MIB:.1f} MiB"
-            trial.measure(
+            trial.count(
                 f"{name}: memory ({rises})", more_memory / max(memory, _MEMORY_FLOOR), "x", most=_MOST
             )
     trial.count("Wrong replies", wrong, most=0)

@@ -24,7 +24,7 @@ def soak(trial: Trial) -> None:
         trial.note("Duration", seconds / 60, "min")
         traffic.report(trial)
         trial.note("The server's memory at the end", server_memory[-1], "MiB")
-        trial.measure("Growth in the server's memory", _growth(server_memory), "MiB", most=16)
+        trial.count("Growth in the server's memory", _growth(server_memory), "MiB", most=16)
         trial.measure("Growth in the clients' memory", _growth(client_memory), "MiB", most=16)
         probes.require_nothing_held(trial, server)
         probes.require_unharmed(trial, server)

@@ -78,7 +78,7 @@ class Trial:
     def measure(
         self, name: str, value: float, unit: str, *, least: float = -math.inf, most: float = math.inf
     ) -> None:
-        """A figure that depends on the clock, which only the long form judges."""
+        """A time, or the memory of this process, which pytest may share. Only the long form judges it."""
         if self.long:
             self.count(name, value, unit, least=least, most=most)
         else:

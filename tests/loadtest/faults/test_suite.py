@@ -4,10 +4,15 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from harness.server import Server
 from loadtest.faults import report
+from loadtest.faults.bystander import plainly, polite_caller
+from loadtest.faults.overload import flood
+from loadtest.faults.plain_clients import TRANSPORTS
 from loadtest.faults.traffic import Traffic
-from loadtest.faults.trial import Trial, percentile
+from loadtest.faults.trial import Trial, cases_for, percentile
 from tests.tokenizer_files import edited_copy
 
 SHOUTING = {"normalizer": {"type": "Replace", "pattern": {"String": "e"}, "content": "E"}}
@@ -22,6 +27,22 @@ def test_traffic_notices_wrong_ids(tmp_path):
         pass
     traffic.report(trial)
     assert [figure.name for figure in trial.failures] == ["Wrong replies"]
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_the_polite_caller_notices_wrong_ids_and_refusals(tmp_path, transport):
+    with Server(edited_copy(tmp_path, tokenizer=SHOUTING), env={"TOKEND_TOKEN": "right"}) as server:
+        for token, failure in (("right", "wrong replies"), ("wrong", "refused or failed")):
+            with polite_caller(trial := Trial(), plainly(server, [transport], token)):
+                pass
+            assert any(failure in figure.name for figure in trial.failures)
+
+
+def test_the_flood_notices_wrong_ids(tmp_path, monkeypatch):
+    trial = Trial(source=str(edited_copy(tmp_path, tokenizer=SHOUTING)))
+    monkeypatch.setattr(trial, "cases", lambda _: cases_for("demo"))
+    flood(trial)
+    assert {"Wrong replies", "Another caller: wrong replies"} <= {figure.name for figure in trial.failures}
 
 
 def test_only_the_long_form_judges_time():
