@@ -16,9 +16,11 @@ help:
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /|/' | awk -F'|' '{printf "make %-16s%s\n", $$1, $$2}'
 
 serve: $(VENV_READY) ## Serve MODEL (default: the demo tokenizer), with flags from ARGS
+	@echo "Loading $(or $(MODEL),the demo tokenizer); the log says 'ready' once it serves."
 	@exec $(VENV)/bin/tokend serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.test $(VENV)/.loadtest ## Run the tests, with pytest arguments from ARGS
+	@echo "Running the tests, which takes a few minutes..."
 	$(PYTHON) -m pytest -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.loadtest $(PROTOC) ## Check style, types, and that the generated code and tables are current
@@ -49,11 +51,11 @@ conformance: $(VENV)/.loadtest ## Compare with the real vLLM, which it installs 
 image-sizes: $(VENV)/.loadtest ## Compare images' counts with transformers' processors, in vLLM's environment
 	$(PYTHON) -m conformance.image_sizes $(ARGS)
 
-agreement: $(VENV)/.test $(REFERENCE)/.ready ## Compare each engine with `tokenizers` on STRINGS awkward strings
+agreement: $(VENV)/.test $(REFERENCE)/.ready ## Compare each backend with `tokenizers` on STRINGS awkward strings
 	TOKEND_TEST_STRINGS=$(STRINGS) TOKEND_TEST_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python \
 		$(PYTHON) -m pytest --timeout=0 tests/text/backends/agreement $(ARGS)
 
-engine-memory: $(VENV)/.loadtest ## Check the memory that engines and requests state, on each of MODEL
+engine-memory: $(VENV)/.loadtest ## Check the memory that backends and requests state, on each of MODEL
 	$(PYTHON) -m loadtest.engine_memory $(MODEL) $(ARGS)
 	$(PYTHON) -m loadtest.request_memory $(MODEL) $(ARGS)
 
@@ -78,7 +80,7 @@ $(PYTHON):
 	$(SYSTEM_PYTHON) -m venv $(VENV)
 
 $(VENV_READY): pyproject.toml setup.py $(wildcard server/kernel/*.cpp server/kernel/*.h) | $(PYTHON)
-	@echo "Installing tokend in $(VENV)..."
+	@echo "Installing tokend in $(VENV) and compiling its kernel, which takes a minute or two..."
 	@$(INSTALL) -c constraints.txt -e ".[all]"
 	@touch $@
 

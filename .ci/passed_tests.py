@@ -1,4 +1,4 @@
-"""A pytest plugin that lets CI run the suite in two settings, and no test twice."""
+"""A pytest plugin that lets CI run the suite in two settings, no test twice, and count what neither ran."""
 
 from pathlib import Path
 
@@ -24,3 +24,5 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
     if not hasattr(config, "workerinput"):  # Under xdist, only the controller has every result.
         passed = [*_passed(config), *(report.nodeid for report in terminalreporter.stats.get("passed", []))]
         config.getoption("--passed-tests").write_text("".join(f"{test}\n" for test in passed))
+        skipped = terminalreporter.stats.get("skipped", [])
+        config.getoption("--passed-tests").with_name("skipped").write_text(f"{len(skipped)}\n")

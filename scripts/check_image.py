@@ -34,7 +34,6 @@ OPTIONAL_MODULES = [
     "fastokens",
     "opentelemetry.sdk.trace",
     "tokend.text.prompts.images.files",
-    "tokend.text.prompts.renderers.harmony.preamble",
 ]
 
 # Run as `sh -c ISOLATE ROOT USER VOLUME COMMAND...`, in new namespaces.

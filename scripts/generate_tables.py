@@ -31,7 +31,7 @@ def markdown(help_text: str) -> str:
 
 
 def flag_row(option: click.Option) -> list[str]:
-    usage = option.opts[0]
+    usage = (option.secondary_opts or option.opts)[0]
     if isinstance(option.type, click.Choice):
         usage += " " + "|".join(option.type.choices)
     elif isinstance(option.type, click.Path):
@@ -46,7 +46,7 @@ def default_of(option: click.Option) -> str:
     if isinstance(option.show_default, str):
         return option.show_default
     if option.is_flag:
-        return "on" if default else "off"
+        return "on" if default and not option.secondary_opts else "off"
     if isinstance(option.type, Size):
         for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
             if default and not default % (1 << shift):

@@ -118,7 +118,7 @@ class AsyncClient:
         """`add_generation_prompt` is true by default, unless `continue_final_message` is set."""
         request = self._requests.encode_chat(messages, tools, add_generation_prompt, model, options)
         reply = await self._dispatcher.call("EncodeChat", request, timeout, request_id)
-        return results.fitted(results.read_chat(reply), options)
+        return results.read_chat(reply)
 
     async def render(
         self,
@@ -133,7 +133,7 @@ class AsyncClient:
         """The ids that vLLM would use for a whole request. `model` and the options replace the body's."""
         request = self._requests.render(body, api, model, options)
         reply = await self._dispatcher.call("Render", request, timeout, request_id)
-        return results.fitted(results.read_prompt(reply), options)
+        return results.read_prompt(reply)
 
     async def render_prompts(
         self,
@@ -148,7 +148,7 @@ class AsyncClient:
         """As `render`, for a body that may have several prompts."""
         request = self._requests.render(body, api, model, options)
         reply = await self._dispatcher.call("Render", request, timeout, request_id)
-        return [results.fitted(prompt, options) for prompt in results.read_prompts(reply)]
+        return results.read_prompts(reply)
 
     async def decode(
         self,

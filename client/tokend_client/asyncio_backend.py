@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from time import monotonic
 from typing import Any, Generic, TypeVar
@@ -33,7 +32,6 @@ class AsyncioBackend:
         self.address = address
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._streams: weakref.WeakKeyDictionary[AsyncioStream[Any], Connection] = weakref.WeakKeyDictionary()
 
     def enter(self) -> None:
         if self._loop is None:
@@ -66,11 +64,9 @@ class AsyncioBackend:
 
     def stream(self, protocol: P, connection: Connection, headers: Headers) -> "AsyncioStream[P]":
         try:
-            stream = AsyncioStream(protocol, connection.stream(protocol.method)(metadata=headers), self)
+            return AsyncioStream(protocol, connection.stream(protocol.method)(metadata=headers), self)
         except grpc.aio.UsageError as error:
             raise errors.cut_off(self.address, error) from None
-        self._streams[stream] = connection
-        return stream
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -87,9 +83,6 @@ class AsyncioBackend:
                 self._loop.call_soon_threadsafe(work)
 
     def disconnect(self, connection: Connection) -> None:
-        # Older versions of gRPC leave a closed channel's streams running.
-        for stream in [stream for stream, its in self._streams.items() if its is connection]:
-            stream.close(errors.cut_off(self.address, "the connection was closed"))
         self.spawn(connection.channel.close)
 
     async def join(self) -> None:

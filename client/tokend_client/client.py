@@ -117,7 +117,7 @@ class Client:
         """`add_generation_prompt` is true by default, unless `continue_final_message` is set."""
         request = self._requests.encode_chat(messages, tools, add_generation_prompt, model, options)
         reply = self._dispatcher.call("EncodeChat", request, timeout, request_id)
-        return results.fitted(results.read_chat(reply), options)
+        return results.read_chat(reply)
 
     def render(
         self,
@@ -132,7 +132,7 @@ class Client:
         """The ids that vLLM would use for a whole request. `model` and the options replace the body's."""
         request = self._requests.render(body, api, model, options)
         reply = self._dispatcher.call("Render", request, timeout, request_id)
-        return results.fitted(results.read_prompt(reply), options)
+        return results.read_prompt(reply)
 
     def render_prompts(
         self,
@@ -147,7 +147,7 @@ class Client:
         """As `render`, for a body that may have several prompts."""
         request = self._requests.render(body, api, model, options)
         reply = self._dispatcher.call("Render", request, timeout, request_id)
-        return [results.fitted(prompt, options) for prompt in results.read_prompts(reply)]
+        return results.read_prompts(reply)
 
     def decode(
         self,

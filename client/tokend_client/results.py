@@ -1,6 +1,6 @@
 """What calls give back, each read from the bytes of a reply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -36,9 +36,8 @@ class Encoding:
     @property
     def buffer(self) -> memoryview:
         """The ids as read-only uint32, with no Python ints: `numpy.asarray(e.buffer)` copies nothing."""
-        if self._packed is None:
-            self._packed = self._reply.ids
-        return memoryview(self._packed).cast("I")
+        self._require_ids()
+        return memoryview(self._packed_ids()).cast("I")
 
     @property
     def ids(self) -> list[int]:
@@ -53,17 +52,19 @@ class Encoding:
 
     @property
     def dropped_messages(self) -> int:
-        """How many went to meet `fit_tokens`, from just after the leading system messages."""
+        """How many `fit_tokens` dropped: the oldest, but for system messages and the last user turn."""
         return self._reply.dropped_messages
 
     @property
     def tokens(self) -> list[str]:
         """Each id as the vocabulary spells it, with `return_tokens=True`."""
+        self._require_ids()
         return list(self._reply.tokens)
 
     @property
     def offsets(self) -> list[tuple[int, int]]:
         """Each id's start and end in the text, with `offsets="bytes"`, `"chars"` or `"utf16"`."""
+        self._require_ids()
         edges = memoryview(self._reply.offsets).cast("I")
         return list(zip(edges[::2], edges[1::2], strict=True))
 
@@ -72,10 +73,19 @@ class Encoding:
         """A chat's images, in order."""
         return [ImageSpan(image.offset, image.length, image.hash) for image in self._reply.images]
 
+    def _packed_ids(self) -> bytes | memoryview:
+        if self._packed is None:
+            self._packed = self._reply.ids
+        return self._packed
+
+    def _require_ids(self) -> None:
+        if not self._packed_ids() and self._reply.count:
+            raise errors.InvalidArgument("count_only=True gives no ids; use len(), or leave count_only out")
+
     def __reduce__(self) -> tuple[object, ...]:
         reply = wire.EncodeResponse()
         reply.CopyFrom(self._reply)
-        reply.ids = self.buffer.tobytes()
+        reply.ids = bytes(self._packed_ids())
         return read_encoding, (reply.SerializeToString(), self.text)
 
     def __len__(self) -> int:
@@ -139,15 +149,6 @@ def read_prompt(data: bytes) -> Encoding:
     return first
 
 
-def fitted(encoding: Encoding, options: Mapping[str, object]) -> Encoding:
-    """Protobuf lets a server skip a field that it does not know."""
-    if options.get("fit_tokens") is not None and not encoding._reply.HasField("dropped_messages"):
-        raise errors.TokendError(
-            "the server is too old to know fit_tokens, and ignored it; upgrade the server"
-        )
-    return encoding
-
-
 def read_text(data: bytes) -> str:
     return wire.DecodeResponse.FromString(data).text.decode()
 
@@ -185,7 +186,7 @@ def read_info(data: bytes) -> ServerInfo:
             list(model.all_special_ids),
             model.engine,
             model.engine_reason,
-            model.full_fingerprint or model.fingerprint,
+            model.fingerprint,
             model.has_chat_template,
             model.max_length or None,
             list(model.aliases),

@@ -29,7 +29,7 @@ spec:
             matchLabels: { app.kubernetes.io/name: tokend }
       containers:
         - name: tokend
-          image: registry.example.com/tokend:0.1.0
+          image: registry.example.com/tokend:0.2.0
           args:
             - serve
             # Add @COMMIT, so that replicas started on different days have the same files.

@@ -18,13 +18,12 @@ spec:
         - name: tokend
           # A native sidecar: it is ready before the frontend starts, and stops after the frontend has.
           restartPolicy: Always
-          image: registry.example.com/tokend:0.1.0
+          image: registry.example.com/tokend:0.2.0
           args:
             - serve
             # Add @COMMIT, so that pods started on different days have the same files.
             - HuggingFaceTB/SmolLM2-135M-Instruct
             # The ids of AutoTokenizer, which is what vLLM runs.
-            - --like-transformers
             - --listen=unix:/run/tokend/grpc.sock
             - --http=unix:/run/tokend/http.sock
             # Only health and metrics can be reached from outside the pod.
@@ -67,7 +66,7 @@ spec:
       containers:
         - name: vllm
           # vLLM's image, after `pip install ./client`. See docs/vllm.md.
-          image: registry.example.com/vllm-with-tokend-client:0.35.0
+          image: registry.example.com/vllm-with-tokend-client:0.36.0
           command: [vllm, serve]
           # The same model as tokend's. Its @COMMIT is --revision here.
           args: [HuggingFaceTB/SmolLM2-135M-Instruct, --tokenizer-mode=tokend, --port=8000]

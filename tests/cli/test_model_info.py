@@ -4,12 +4,12 @@ import json
 
 import grpc
 import pytest
+from tokend.cli.aliases import read_aliases
 
 from tests.serving import Server, tokend
 from tests.text.loading.test_fingerprint import DEMO_PIN
 from tests.tokenizer_files import edited_copy
 from tests.transport.http.calling import call, post
-from tokend.cli.aliases import read_aliases
 from tokend.errors import StartupError
 from tokend_client import FingerprintMismatch, ModelNotFound
 from tokend_client.proto import tokenizer_pb2 as pb

@@ -119,7 +119,7 @@ def test_threads_get_the_right_ids_or_none_while_servers_come_and_go(tmp_path, c
             server.process.terminate()
             wait_until(lambda: not offloaded())
         with Server(lowercase, f"--listen={address}"):
-            wait_until(lambda: not offloaded() and "--like-transformers" in caplog.text)
+            wait_until(lambda: not offloaded() and "serve the same files" in caplog.text)
         with Server(f"--listen={address}"):
             wait_until(offloaded)
     offloader.close()

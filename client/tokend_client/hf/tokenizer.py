@@ -35,9 +35,9 @@ def _require_unset(**arguments: Any) -> None:
 
 
 class RemoteTokenizer(RemoteVocabulary):
-    """Gives what `PreTrainedTokenizerFast` gives, or raises an error that names what it does not support.
+    """Gives what `AutoTokenizer` gives, or raises an error that names what it does not support.
 
-    If tokend runs with `--like-transformers`, it gives what `AutoTokenizer` does.
+    If tokend runs with `--no-like-transformers`, it gives what `PreTrainedTokenizerFast` does.
     """
 
     is_fast = True
@@ -256,6 +256,8 @@ class RemoteTokenizer(RemoteVocabulary):
             raise ValueError(
                 "there is no token to pad with; set one: tokenizer.pad_token = tokenizer.eos_token"
             )
+        if split_special_tokens is False and self.split_special_tokens:
+            raise unsupported("split_special_tokens=False, on a model whose config sets it")
         encodings = encode(
             add_special_tokens=add_special_tokens,
             split_special_tokens=self.split_special_tokens

@@ -140,7 +140,7 @@ class Offloader:
             except Mismatch as difference:
                 self._verdicts[model.fingerprint] = (
                     f"its model {model.name!r} is not vLLM's tokenizer: {difference}; serve the same files "
-                    "and revision with --like-transformers, and set TOKEND_MODEL if it has several models"
+                    "and revision, and set TOKEND_MODEL if it has several models"
                 )
                 self._warned_at = -math.inf  # News, however recent the last warning.
         if isinstance(verdict := self._verdicts[model.fingerprint], str):

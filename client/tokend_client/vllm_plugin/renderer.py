@@ -36,7 +36,7 @@ class TokendRenderer(hf.HfRenderer):  # type: ignore[misc]
     def __init__(self, config: Any, tokenizer: Any) -> None:
         if not hasattr(hf, "tokenize_prompt") or not hasattr(self, "_wants_offsets"):
             raise RuntimeError(
-                "the tokend plugin is for vLLM 0.35; use that, or drop --tokenizer-mode tokend"
+                "the tokend plugin is for vLLM 0.36; use that, or drop --tokenizer-mode tokend"
             )
         if tokenizer is None:
             raise ValueError(

@@ -171,7 +171,7 @@ Jinja's sandbox checks.{absent}
 def measure(lab: Lab) -> str:
     with (
         tempfile.TemporaryDirectory() as sockets,
-        lab.tokend("--like-transformers", f"--listen=unix:{sockets}/grpc.sock") as tokend,
+        lab.tokend(f"--listen=unix:{sockets}/grpc.sock") as tokend,
         _frontends(lab, tokend) as frontends,
     ):
         return _markdown(lab, frontends, tokend)

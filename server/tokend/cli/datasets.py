@@ -51,15 +51,15 @@ class Dataset:
     def _read(self, line: bytes) -> tuple[bytes, Any] | BadRow | None:
         """The row's JSON and what to encode. None for a blank line."""
         try:
-            if not (line := trimmed(line)):
+            if not (text := trimmed(line)):
                 return None
-            row = parse_row(line)
+            row = parse_row(text)
             if self._output_field in row:
                 raise BadRow(f"the row already has {self._output_field!r}; name another --output-field")
             for name in self._further:
                 if name in row:
                     raise BadRow(f"the row already has {name!r}, which would be added; rename it")
-            return line, self._body(row) if self._encoder.is_chat else self._text(row)
+            return text.encode(), self._body(row) if self._encoder.is_chat else self._text(row)
         except BadRow as error:
             return error
 

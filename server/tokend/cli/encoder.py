@@ -23,7 +23,7 @@ def open_tokenizer(flags: dict[str, Any]) -> Iterator["Client | LocalTokenizer"]
         with connect(flags) as client:
             yield client
     else:
-        # Not at the top: a command that calls a server starts quickly because it loads no engine.
+        # Not at the top: a command that calls a server starts quickly because it loads no backend.
         from tokend.cli.local import LocalTokenizer
 
         yield LocalTokenizer(flags["source"], flags["like_transformers"])
@@ -64,8 +64,10 @@ class Encoder:
             return error.results or [error] * len(texts)
 
     def chat(self, body: Json, where: str) -> Encoding | TokendError:
-        api, model = self.api or api_of(body), self._flags["model"]
+        api, model = self.api or "chat", self._flags["model"]
         try:
+            if not self.api and (other := api_of(body)) != api:
+                raise InvalidArgument(f"the body is for the {other} API, not for chat; give --api {other}")
             if self._flags["no_generation_prompt"]:
                 if api != "chat":
                     raise InvalidArgument(f"the {api} API always has one; drop --no-generation-prompt")

@@ -1,6 +1,5 @@
 """Reads a command's input from arguments, files or standard input."""
 
-import codecs
 import json
 import re
 import sys
@@ -19,6 +18,8 @@ class Input:
     file: str | None = None
     # For a row of JSON Lines.
     line: int | None = None
+    # From a file or standard input, not an argument.
+    is_read: bool = False
 
     @property
     def name(self) -> str:
@@ -75,11 +76,14 @@ class Input:
 
 def read_inputs(arguments: Sequence[str], files: Sequence[Path], *, verbatim: bool = False) -> list[Input]:
     if (not arguments and not files) or list(arguments) == ["-"]:
-        inputs = [Input(decode_file(standard_input().read(), "standard input", verbatim=verbatim))]
+        inputs = [
+            Input(decode_file(standard_input().read(), "standard input", verbatim=verbatim), is_read=True)
+        ]
     else:
         inputs = [Input(argument) for argument in arguments]
     return inputs + [
-        Input(decode_file(path.read_bytes(), str(path), verbatim=verbatim), str(path)) for path in files
+        Input(decode_file(path.read_bytes(), str(path), verbatim=verbatim), str(path), is_read=True)
+        for path in files
     ]
 
 
@@ -100,12 +104,10 @@ def _is_json(text: str) -> bool:
 
 
 def decode_file(content: bytes, name: str, *, verbatim: bool = False) -> str:
-    """Unless `verbatim`, a BOM and CRLF line ends are taken for the editor's doing, not the writer's."""
-    is_utf16 = not verbatim and content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """Unless `verbatim`, a BOM is taken for the editor's doing. A prompt's line ends are text."""
     try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8")
+        return content.decode("utf-8" if verbatim else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise click.ClickException(
             f"{name} is not valid UTF-8 at byte {error.start}; save it as UTF-8"
         ) from None
-    return text if verbatim else text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -9,7 +9,7 @@ import click
 
 from tokend.errors import StartupError
 
-# Loaded on demand: the client commands start quickly because they never import the engines.
+# Loaded on demand: the client commands start quickly because they never import the backends.
 _MODULES = {
     "serve": "serve",
     "encode": "tokenize",
@@ -46,7 +46,10 @@ class _Commands(click.Group):
             raise
 
 
-@click.group(cls=_Commands, context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    context_settings={"show_default": True, "max_content_width": 120, "help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="tokend")
 def tokend() -> None:
     """A tokenization service for LLM frontends.

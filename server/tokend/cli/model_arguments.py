@@ -3,18 +3,29 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tokend.cli.aliases import read_aliases, read_hash_models
+from msgspec import structs
+
+from tokend.cli.named_values import read_aliases, read_by_model, read_max_lengths
 from tokend.errors import StartupError
 from tokend.text.loading import load_model
-from tokend.text.loading.sources import DEMO, Source, local_files, read_text_file
+from tokend.text.loading.sources import DEMO, Source, local_files, read_source, read_text_file
 from tokend.text.model import Model
 from tokend.text.prompts.apis.settings import RenderSettings
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    files: dict[str, bytes]
+    # Of all the model's files, weights included.
+    names: frozenset[str]
+    # From --chat-template.
+    template: str | None
 
 
 class ModelArguments:
@@ -28,7 +39,8 @@ class ModelArguments:
         self._local = {source for source in self.sources if local_files(source.location)}
         self._templates = _template_paths(flags["chat_template"], names)
         self._aliases = read_aliases(flags["alias"], names)
-        self._hash_models = read_hash_models(flags["mm_hash_model"], names)
+        self._hash_models = read_by_model("--mm-hash-model", "MODEL", flags["mm_hash_model"], names)
+        self._max_lengths = read_max_lengths(flags["max_model_len"], names)
         self._render_settings = RenderSettings(
             flags["default_chat_template_kwargs"] or {},
             flags["chat_template_content_format"],
@@ -37,20 +49,30 @@ class ModelArguments:
         )
 
     def paths(self, source: Source) -> list[Path]:
-        """The local files that `load` would read now."""
+        """The local files that `read` would read now."""
         return list(filter(None, [*local_files(source.location), self._templates.get(source.name)]))
 
-    def load(self, source: Source) -> Model:
+    def read(self, source: Source) -> ModelFiles:
         # Or a relative path that has gone would be taken for a Hub id.
         if source in self._local and not local_files(source.location):
             raise StartupError(f"{source.location} no longer has a tokenizer; put its files back")
         template = self._templates.get(source.name)
+        text = read_text_file(template, keep_bom=True) if template else None
+        return ModelFiles(*read_source(source.location), text)
+
+    def load(self, source: Source, read: ModelFiles | None = None) -> Model:
+        read = read or self.read(source)
         model = load_model(
             source,
             self._flags["engine"],
-            _read_template(template) if template else None,
+            read.template,
             like_transformers=self._flags["like_transformers"],
-            render_settings=self._render_settings,
+            render_settings=structs.replace(
+                self._render_settings, max_model_len=self._max_lengths.get(source.name)
+            ),
+            read=(read.files, read.names),
+            escape_content=self._flags["escape_content"],
+            mm_hash_model=self._hash_models.get(source.name),
         )
         about = {"model": model.name, "engine": model.backend.name, "reason": model.backend_reason}
         logger.info("loaded", extra={**about, "fingerprint": model.fingerprint})
@@ -59,8 +81,7 @@ class ModelArguments:
                 "this is the demo tokenizer, whose ids fit no real model; "
                 "serve a real one with: tokend serve HuggingFaceTB/SmolLM2-135M-Instruct"
             )
-        hash_model = self._hash_models.get(model.name, "")
-        return replace(model, aliases=self._aliases[model.name], mm_hash_model=hash_model)
+        return replace(model, aliases=self._aliases[model.name])
 
 
 def _template_paths(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Path]:
@@ -72,10 +93,3 @@ def _template_paths(arguments: Sequence[str], names: Sequence[str]) -> dict[str,
             raise StartupError(f"--chat-template names the model '{name}'; choose from: {', '.join(names)}")
         paths[name] = Path(path)
     return {name: found for name in names if (found := paths.get(name, paths.get("")))}
-
-
-def _read_template(path: Path) -> str:
-    try:
-        return read_text_file(path).decode()
-    except UnicodeDecodeError:
-        raise StartupError(f"{path} is not UTF-8; save it as UTF-8") from None

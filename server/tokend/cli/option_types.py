@@ -57,7 +57,7 @@ def json_object(example: str) -> Callable[[str], dict[str, Any]]:
 
 def read_tokens(path: Path | None) -> list[str]:
     """One a line. A token has no flag of its own, since every user of a host can see a command line."""
-    text = read_text_file(path).decode(errors="replace") if path else os.environ.get("TOKEND_TOKEN")
+    text = read_text_file(path) if path else os.environ.get("TOKEND_TOKEN")
     if text is None:
         return []
     tokens = [line.strip() for line in text.splitlines() if line.strip()]

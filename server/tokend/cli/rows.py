@@ -1,8 +1,6 @@
 """Reads JSON Lines of any size, a batch at a time, and accounts for the rows that are bad."""
 
-import codecs
 import contextlib
-import json
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -22,6 +20,16 @@ BATCH_BYTES = 256 << 10
 BATCH_ROWS = 1024
 _PROGRESS_SECONDS = 0.2
 _CLEAR_LINE = "\r\x1b[K"
+_EXPORT = "export its rows, as with datasets' to_json"
+# The other forms in which data sets come, by their first bytes.
+_OTHER_FORMATS = {
+    b"PAR1": ("a Parquet file", _EXPORT),
+    b"ARROW1": ("an Arrow file", _EXPORT),
+    b"\xff\xff\xff\xff": ("an Arrow stream", _EXPORT),
+    b"\x1f\x8b": ("compressed with gzip", "pipe it through zcat"),
+    b"\x28\xb5\x2f\xfd": ("compressed with Zstandard", "pipe it through zstdcat"),
+    b"PK\x03\x04": ("a zip archive", "unpack it"),
+}
 
 _decode = msgspec.json.Decoder().decode
 
@@ -80,8 +88,16 @@ def read_batches(files: Sequence[Path]) -> Iterator[tuple[str, int, list[bytes]]
         with path.open("rb", BATCH_BYTES) if path else contextlib.nullcontext(standard_input()) as file:
             first = 1
             for lines in _batches(file):
+                if first == 1:
+                    _check_format(str(path or "standard input"), lines[0])
                 yield str(path or "standard input"), first, lines
                 first += len(lines)
+
+
+def _check_format(name: str, start: bytes) -> None:
+    for magic, (kind, fix) in _OTHER_FORMATS.items():
+        if start.startswith(magic):
+            raise click.ClickException(f"{name} is {kind}, not JSON Lines; {fix}")
 
 
 def _batches(file: BinaryIO) -> Iterator[list[bytes]]:
@@ -100,42 +116,27 @@ def _batches(file: BinaryIO) -> Iterator[list[bytes]]:
         yield lines
 
 
-def trimmed(line: bytes) -> bytes:
-    """Files that were joined can have a BOM on any line."""
+def trimmed(line: bytes) -> str:
+    """Decoded by the line, since files that were joined can have a BOM on any."""
     if len(line) > MAX_ROW_BYTES:
         raise BadRow(
             f"the row has over {MAX_ROW_BYTES >> 20} MiB; split it, and put each row on its own line"
         )
-    return line.removeprefix(codecs.BOM_UTF8).strip()
+    try:
+        return line.decode("utf-8-sig").strip()
+    except UnicodeDecodeError as error:
+        raise BadRow(f"the row is not valid UTF-8 at byte {error.start}; save the file as UTF-8") from None
 
 
-def parse_row(line: bytes) -> dict[str, Any]:
+def parse_row(line: str) -> dict[str, Any]:
     try:
         row = _decode(line)
-    except (ValueError, RecursionError):
-        row = _parse_like_python(line)
+    except (ValueError, RecursionError) as error:
+        raise BadRow(
+            f"the row is not valid JSON ({error}); write one object a line, with null for NaN or Infinity"
+        ) from None
     if not isinstance(row, dict):
         raise BadRow(
             "the row is not a JSON object; write one object a line, as `jq -c '.[]'` does of an array"
         )
     return row
-
-
-def _parse_like_python(line: bytes) -> Any:
-    """Python's own parser is slower, but takes the NaN that it writes, and says where a fault is."""
-    try:
-        row = json.loads(line.decode())
-        json.dumps(row, ensure_ascii=False).encode()
-    except UnicodeDecodeError as error:
-        fault = f"is not valid UTF-8 at byte {error.start}; save the file as UTF-8, or decompress it"
-    except UnicodeEncodeError:
-        fault = "has a lone surrogate, which UTF-8 cannot hold; remove it"
-    except json.JSONDecodeError as error:
-        fault = (
-            f"is not valid JSON ({error.msg}: column {error.pos + 1}); write one object a line, ended by LF"
-        )
-    except (ValueError, RecursionError):
-        fault = "is nested too deeply, or has a number that is too long; mend it"
-    else:
-        return row
-    raise BadRow(f"the row {fault}")

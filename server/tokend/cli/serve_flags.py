@@ -23,9 +23,17 @@ GROUPS = {
         Option(
             ["--like-transformers/--no-like-transformers"],
             default=True,
-            help="Load tokenizers as inference engines do.",
+            help="Engines rebuild most tokenizers; --no-like-transformers takes tokenizer.json as written.",
         ),
-        Option(["--engine"], type=Choice(get_args(BackendChoice)), default="auto", help="Force an engine."),
+        Option(
+            ["--max-model-len"],
+            type=Listed(),
+            multiple=True,
+            metavar="[NAME=]N",
+            show_default="as vLLM derives it",
+            help="The context length; refuses longer prompts.",
+        ),
+        Option(["--engine"], type=Choice(get_args(BackendChoice)), default="auto", help="Force a backend."),
         Option(
             ["--chat-template"],
             type=Listed(),
@@ -67,7 +75,7 @@ GROUPS = {
             type=Listed(),
             multiple=True,
             metavar="[NAME=]MODEL",
-            show_default="the model's name",
+            show_default="NAME, or else SOURCE",
             help="vLLM's model argument, for image hashes; repeatable.",
         ),
     ],
@@ -96,7 +104,7 @@ GROUPS = {
             type=IntRange(1, 1024),
             metavar="N",
             show_default="one per CPU",
-            help="CPUs follow affinity and cgroup quota.",
+            help="Worker processes.",
         ),
         *flags_of(Lifecycle),
     ],
@@ -119,6 +127,12 @@ GROUPS = {
         Option(["--log-requests"], is_flag=True, help="Log successes too, never their text."),
     ],
 }
+
+# What `--help` shows. `--help-all` has the rest.
+COMMON = (
+    "listen", "http", "workers", "alias", "max_model_len", "chat_template", "default_chat_template_kwargs",
+    "escape_content", "tls_cert", "tls_key", "token_file", "watch_interval",
+)  # fmt: skip
 
 _AS_AN_ARGUMENT = "give the model as an argument: tokend serve [NAME=]SOURCE"
 _AS_AN_ADDRESS = "write --listen HOST:PORT for gRPC, or --http HOST:PORT"

@@ -33,7 +33,7 @@ PROGRESS_SECONDS = 2.0
 @click.option("--chat", is_flag=True, help="Write messages whose length is exact after the chat template.")
 @click.option("--turns", type=int, default=1, help="Turns in a conversation, a line each; implies --chat.")
 @click.option("--turn-tokens", type=int, help="Ids that each later turn adds.  [default: --tokens]")
-@click.option("--like-transformers", is_flag=True, help="Count as a server with this flag does.")
+@click.option("--like-transformers/--no-like-transformers", default=True, help="As for `tokend serve`.")
 def synth(source: str, corpus: Path | None, like_transformers: bool, **options: Any) -> None:
     """Write prompts of exact token lengths as JSON Lines. Needs no server.
 

@@ -25,12 +25,12 @@ _file_flag = click.option("--file", "-f", "files", type=FILE, multiple=True, hel
 _TEXT_FLAGS = [
     click.argument("texts", metavar="[TEXT]...", nargs=-1),
     _file_flag,
-    click.option("--verbatim", is_flag=True, help="Keep a file's BOM and CRLF line ends as text."),
+    click.option("--verbatim", is_flag=True, help="Keep a file's BOM as text."),
     click.option("--chat", is_flag=True, help="The input is JSON: a list of messages, or a request body."),
     click.option(
         "--api",
         type=click.Choice(["chat", "messages", "responses"]),
-        show_default="by its fields",
+        show_default="chat",
         help="Which API the body is for. Implies --chat.",
     ),
     click.option(
@@ -69,7 +69,11 @@ _TEXT_FLAGS = [
     click.option(
         "--source", metavar="MODEL", help="Use no server, but this Hub id, folder or tokenizer.json."
     ),
-    click.option("--like-transformers", is_flag=True, help="With --source: as a server with this flag."),
+    click.option(
+        "--like-transformers/--no-like-transformers",
+        default=True,
+        help="With --source: as for `tokend serve`.",
+    ),
 ]
 
 
@@ -150,11 +154,11 @@ def _run(flags: dict[str, Any], options: dict[str, Any], show: "Show", with_text
     if is_dataset and flags["texts"] not in ((), ("-",)):
         raise click.UsageError("--jsonl reads a file or standard input, not arguments; name the file with -f")
     if (
-        flags["like_transformers"]
+        not flags["like_transformers"]
         and flags["source"] is None
         and not _is_from_environment("like_transformers")
     ):
-        raise click.UsageError("--like-transformers needs --source; otherwise give it to `tokend serve`")
+        raise click.UsageError("--no-like-transformers needs --source; otherwise give it to `tokend serve`")
     if with_texts and not is_dataset:
         options |= {"return_tokens": True} | ({"return_text": True} if flags["chat"] else {})
     tally = Tally(flags["skip_bad_rows"], flags["files"])
@@ -179,6 +183,8 @@ def _encode_input(encoder: Encoder, source: Input, tally: Tally) -> Iterator[tup
     rows = source.json_lines()
     if not encoder.is_chat and (len(rows) > 1 or (source.file or "").endswith((".jsonl", ".ndjson"))):
         tally.warn(f"Note: {source.name} is taken as one text, JSON and all; for its rows, add --jsonl.")
+    if not encoder.is_chat and source.is_read and "\r\n" in source.text:
+        tally.warn(f"Note: {source.name} has CRLF line ends, which are encoded as they are.")
     for each in rows if encoder.is_chat else [source]:
         result: Encoding | Exception
         try:

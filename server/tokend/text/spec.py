@@ -1,6 +1,5 @@
 """The parsed form of a model's files. It is large, and is dropped once the model has loaded."""
 
-import contextlib
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -102,17 +101,22 @@ def parse_object(content: bytes | msgspec.Raw, name: str, values: Any = Any) -> 
     try:
         return msgspec.json.decode(content, type=dict[str, values])
     except (ValueError, RecursionError) as error:
-        raise StartupError(
-            f"{name} is not a valid JSON object ({error}); download or save it again"
-        ) from None
+        raise _not_an_object(name, error) from None
 
 
 def _parse_config(content: bytes, name: str) -> Json:
     """Python writes, and `transformers` reads, values such as Infinity that are not strictly JSON."""
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(config := json.loads(content), dict):
-            return config
-    return parse_object(content, name)
+    try:
+        config = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise _not_an_object(name, error) from None
+    if not isinstance(config, dict):
+        raise _not_an_object(name, f"it holds a {type(config).__name__}")
+    return config
+
+
+def _not_an_object(name: str, reason: object) -> StartupError:
+    return StartupError(f"{name} is not a valid JSON object ({reason}); download or save it again")
 
 
 def _decode_values(raw: dict[str, msgspec.Raw]) -> Json:

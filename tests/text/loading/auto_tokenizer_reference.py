@@ -3,6 +3,7 @@
 import json
 import sys
 
+import transformers
 from transformers import AutoTokenizer
 from transformers.models.auto import tokenization_auto as auto
 
@@ -10,9 +11,9 @@ from transformers.models.auto import tokenization_auto as auto
 def answer(job):
     try:
         tokenizer = AutoTokenizer.from_pretrained(job["folder"])
+        ids = [tokenizer.encode(text) for text in job["texts"]]
     except Exception as error:
         return {"error": repr(error)}
-    ids = [tokenizer.encode(text) for text in job["texts"]]
     roles = {role: str(token) for role, token in tokenizer.special_tokens_map.items()}
     return {
         "class": type(tokenizer).__name__,
@@ -31,6 +32,7 @@ json.dump(
     {
         "answers": {name: answer(job) for name, job in request["jobs"].items()},
         "aliases": {name: auto.tokenizer_class_from_name(name).__name__ for name in request["aliases"]},
+        "classes": [name for name in dir(transformers) if name.endswith("Tokenizer")],
         "class_of_model_type": dict(auto.TOKENIZER_MAPPING_NAMES),
         "overriding_model_types": list(auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS),
         "generic_hub_ids": auto.MODEL_IDS_TO_TOKENIZERS_BACKEND,

@@ -9,6 +9,16 @@ from tests.tokenizer_files import folder
 # The real model whose vocabulary, cut short, suits each class.
 BASE_OF_CLASS = {
     "BertTokenizer": "bert",
+    "CodeGenTokenizer": "smollm2",
+    "ConvBertTokenizer": "bert",
+    "DebertaTokenizer": "smollm2",
+    "DPRContextEncoderTokenizer": "bert",
+    "DPRQuestionEncoderTokenizer": "bert",
+    "ErgoTokenizer": "demo",
+    "FNetTokenizer": "t5",
+    "NoSuchTokenizer": "demo",
+    "ParakeetTokenizer": "demo",
+    "Siglip2Tokenizer": "demo",
     "CohereTokenizer": "smollm2",
     "DistilBertTokenizer": "bert",
     "GemmaTokenizer": "demo",
@@ -24,8 +34,15 @@ BASE_OF_CLASS = {
     "XLMRobertaTokenizer": "t5",
 }
 NEW_TOKENS = ["<A>", "<B>", "[C]", "<|d|>", "Ee", "<mask>", "</s>"]
-SWITCHES = ["add_prefix_space", "legacy", "do_lower_case", "strip_accents", "tokenize_chinese_chars"]
+SWITCHES = [
+    "add_prefix_space",
+    "legacy",
+    "do_lower_case",
+    "strip_accents",
+    "tokenize_chinese_chars",
+]
 SIZE = 2500
+MARK = "\ue000"
 
 
 @functools.cache
@@ -72,6 +89,7 @@ def write_model(target, class_name, seed):
     only_beside = {text: size + 2 + at for at, text in enumerate(fresh[2:])}
     config = {"tokenizer_class": class_name + rng.choice(["", "Fast"]), "extra_ids": 3}
     config |= {switch: rng.random() < 0.5 for switch in some([*SWITCHES, "add_bos_token", "add_eos_token"])}
+    config |= {"split_special_tokens": True} if seed % 6 == 5 else {}
     config |= special_tokens(__type="AddedToken")
     files = {"tokenizer.json": tokenizer, "tokenizer_config.json": config}
     if rng.random() < 0.5:
@@ -88,4 +106,15 @@ def write_model(target, class_name, seed):
     target.mkdir()
     for name, content in files.items():
         (target / name).write_text(json.dumps(content))
+    return target
+
+
+def write_marked_model(target, class_name, base):
+    """Its normalizer turns MARK into "a", which shows whether a class keeps the file's pipeline."""
+    replace = {"type": "Replace", "pattern": {"String": MARK}, "content": "a"}
+    target.mkdir()
+    (target / "tokenizer.json").write_text(
+        json.dumps(json.loads(_small_tokenizer(base)) | {"normalizer": replace})
+    )
+    (target / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": class_name}))
     return target

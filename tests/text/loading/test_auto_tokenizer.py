@@ -1,4 +1,4 @@
-"""--like-transformers against the real AutoTokenizer."""
+"""Loading, against the real AutoTokenizer."""
 
 import json
 import os
@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.text.loading.side_files import BASE_OF_CLASS, NEW_TOKENS, write_model
+from tests.text.loading.side_files import BASE_OF_CLASS, MARK, NEW_TOKENS, write_marked_model, write_model
 from tests.tokenizer_files import _hub_folder, edited_copy, folder, missing, model, provided
 from tokend.errors import StartupError
 from tokend.text.backends.interface import pack_ids, view_ids
 from tokend.text.loading import load_model
 from tokend.text.loading.auto_tokenizer import choice
 from tokend.text.loading.auto_tokenizer.classes import CLASSES
+from tokend.text.streaming import Detokenizer
 from tokend.text.tasks import EncodeOptions
 
 REAL = ["gemma4", "gemma3", "mistral", "qwen3", "smollm2", "gpt2", "bert", "t5"]
@@ -26,6 +27,16 @@ BEYOND_THE_LIBRARY = [
     ("Qwen3_5Tokenizer", True),
     ("XLMRobertaTokenizer", False),
 ]
+_MISTRAL = {"model_type": "mistral", "transformers_version": "4.50.0"}
+# A real tokenizer, changes to its config, and a config.json.
+CONFIGS = {
+    "mistral regex": ("qwen3", {"fix_mistral_regex": True}, _MISTRAL),
+    "newer mistral": ("qwen3", {"fix_mistral_regex": True}, _MISTRAL | {"transformers_version": "5.1.0"}),
+    "small mistral": ("smollm2", {"fix_mistral_regex": True}, _MISTRAL),
+    "no class": ("smollm2", {"tokenizer_class": None}, {"model_type": "llama"}),
+    "unknown type": ("smollm2", {"tokenizer_class": None}, {"model_type": "not_yet_invented"}),
+    "aliased type": ("smollm2", {"tokenizer_class": None}, {"model_type": "led"}),
+}
 PIECES = [
     *("Hello", "WORLD", "the", "It's", "don'T", "naïve", "e\u0301", "İ", "ﬁ", "①", "文字", "नमस्ते", "🦜"),
     *(
@@ -82,6 +93,13 @@ def reference(tmp_path_factory):
         for seed in SEEDS:
             target = write_model(root / f"{name}-{seed}", name, seed)
             jobs[target.name] = {"folder": str(target), "texts": texts(60)}
+    for name, (base, config, model_config) in CONFIGS.items():
+        (edited_copy(root / name, base, config=config) / "config.json").write_text(json.dumps(model_config))
+        jobs[name] = {"folder": str(root / name), "texts": [*texts(100), "12345 camelCase"]}
+    for name in choice.MODEL_TYPES.keys() - {"AutoTokenizer"}:
+        for base in ("smollm2", "bert", "t5"):
+            target = write_marked_model(root / f"{name}-{base}", name, base)
+            jobs[target.name] = {"folder": str(target), "texts": ["a", MARK, "\ue001"]}
     request = json.dumps({"jobs": jobs, "aliases": list(choice.ALIASES)})
     script = Path(__file__).with_name("auto_tokenizer_reference.py")
     done = subprocess.run([python, script], input=request, capture_output=True, text=True)
@@ -89,21 +107,25 @@ def reference(tmp_path_factory):
     return json.loads(done.stdout) | {"jobs": jobs}
 
 
-def check(reference, name, plain):
+def check(reference, name, loaded):
     job, expected = reference["jobs"][name], reference["answers"][name]
     assert "error" not in expected
-    actual = behaviour(load_model(job["folder"], like_transformers=True), job)
+    actual = behaviour(loaded, job)
     for key in ("class", "added", "special_ids"):
         assert actual[key] == expected[key], name
     # tokenizers 0.23 decodes these in their normalized form, and 1.0 as they are listed.
     normalized = {token[0] for token in expected["added"] if token[3]}
     for at, text in enumerate(job["texts"]):
         assert actual["ids"][at] == expected["ids"][at], (name, text)
-        if normalized.isdisjoint(actual["ids"][at]):
+        # Parakeet's decoding is that of a speech model's frames, which drops repeats.
+        if normalized.isdisjoint(actual["ids"][at]) and actual["class"] != "ParakeetTokenizer":
             assert actual["decoded"][at] == expected["decoded"][at], (name, text)
-    # Without the flag, a model is either the same or warned of.
-    is_warned_of = any("--like-transformers does the same" in warning for warning in plain.warnings)
-    assert is_warned_of or behaviour(plain, job) == expected, name
+    # A sequence that began on a server that took the files as written goes on.
+    as_written = Detokenizer(load_model(job["folder"], "library", like_transformers=False))
+    checkpoint = as_written.open(skip_special_tokens=True).checkpoint()
+    assert (
+        Detokenizer(loaded).open(skip_special_tokens=True, checkpoint=checkpoint).checkpoint() == checkpoint
+    )
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -118,23 +140,42 @@ def test_generated_side_files(reference, class_name):
         source = reference["jobs"][name]["folder"]
         config = json.loads(Path(source, "tokenizer_config.json").read_text())
         if (reference["answers"][name].get("class"), config.get("add_prefix_space")) in BEYOND_THE_LIBRARY:
-            with pytest.raises(StartupError, match="serve it without the flag"):
-                load_model(source, like_transformers=True)
+            with pytest.raises(StartupError, match="--no-like-transformers"):
+                load_model(source)
         else:
             check(reference, name, load_model(source, "library"))
-    assert choice.ALIASES.get(class_name, class_name) in [reference["answers"][n]["class"] for n in names]
+    expected = choice.ALIASES.get(class_name, class_name if class_name in CLASSES else choice.GENERIC)
+    assert expected in [reference["answers"][n]["class"] for n in names]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_config_keys(reference, name):
+    check(reference, name, load_model(reference["jobs"][name]["folder"], "library"))
 
 
 def test_every_class_is_compared():
-    assert set(CLASSES) < set(BASE_OF_CLASS)
+    assert set(CLASSES) - {choice.GENERIC} < set(BASE_OF_CLASS)
+
+
+def test_every_class_that_leaves_the_pipeline_alone_is_served(reference):
+    marked = {name: job for name, job in reference["jobs"].items() if job["texts"] == ["a", MARK, "\ue001"]}
+    answers = [reference["answers"][name] for name in marked if "error" not in reference["answers"][name]]
+    assert len(answers) > 30
+    # Only the file's own normalizer makes an "a" of the mark.
+    keepers = {each["class"] for each in answers if each["ids"][0] == each["ids"][1] != each["ids"][2]}
+    assert keepers == {name for name, each in CLASSES.items() if each.build is None}
 
 
 def test_the_tables_are_those_of_transformers(reference):
     real = {
         kind: (name or "").removesuffix("Fast") for kind, name in reference["class_of_model_type"].items()
     }
-    known = {*CLASSES, choice.GENERIC, *(real[kind] for kind in reference["overriding_model_types"])}
-    assert {kind: name for kind, name in real.items() if name in known} == choice.CLASS_OF_MODEL_TYPE
+    # Without sentencepiece, which engines have, the reference names no class for a few types.
+    assert real.keys() == choice.CLASS_OF_MODEL_TYPE.keys()
+    assert {
+        kind: name or choice.CLASS_OF_MODEL_TYPE[kind] for kind, name in real.items()
+    } == choice.CLASS_OF_MODEL_TYPE
+    assert set(reference["classes"]) <= {*choice.MODEL_TYPES, *choice.ALIASES}
     overriding = {kind for kind in reference["overriding_model_types"] if real[kind] != choice.GENERIC}
     assert set(choice.OVERRIDING_MODEL_TYPES) == overriding
     assert set(choice.GENERIC_HUB_IDS) == set(reference["generic_hub_ids"])
@@ -142,53 +183,35 @@ def test_the_tables_are_those_of_transformers(reference):
     assert aliases == choice.ALIASES
 
 
-def test_smollm2_keeps_its_ids_until_the_flag_is_given():
-    plain, like = model("smollm2"), load_model(str(folder("smollm2")), like_transformers=True)
-    assert encode(plain, "Steps:\n\n1. Go") == [21831, 42, 1116, 33, 30, 2351]
-    assert encode(like, "Steps:\n\n1. Go") == [21831, 42, 198, 198, 33, 30, 2351]
-    [warning] = plain.warnings
-    assert "the pre-tokenizer" in warning and "--like-transformers" in warning and not like.warnings
-    assert not {plain.fingerprint, plain.tokenizer_fingerprint} & {
-        like.fingerprint,
-        like.tokenizer_fingerprint,
-    }
+def test_smollm2_gives_the_engines_ids_unless_taken_as_written():
+    as_written = load_model(str(folder("smollm2")), like_transformers=False)
+    assert encode(model("smollm2"), "Steps:\n\n1. Go") == [21831, 42, 198, 198, 33, 30, 2351]
+    assert encode(as_written, "Steps:\n\n1. Go") == [21831, 42, 1116, 33, 30, 2351]
+    assert as_written.fingerprint != model("smollm2").fingerprint
 
 
 def test_flan_t5_drops_trailing_white_space():
     source = str(_hub_folder("google/flan-t5-small") or missing("the Hub is out of reach for flan-t5"))
-    plain, like = load_model(source), load_model(source, like_transformers=True)
+    plain, like = load_model(source, like_transformers=False), load_model(source)
     assert (encode(plain, "Hi\n"), encode(like, "Hi\n")) == ([2018, 3, 1], [2018, 1])
-    assert "--like-transformers" in plain.warnings[0]
 
 
 def test_gpt2_gets_the_special_ids_of_its_class():
-    assert not model("gpt2").special_ids and "eos_token" in model("gpt2").warnings[0]
-    assert load_model(str(folder("gpt2")), like_transformers=True).special_ids["eos_token"] == 50256
+    assert model("gpt2").special_ids["eos_token"] == 50256
 
 
-@pytest.mark.parametrize("name", ["demo", "gemma4", "qwen3", "gptoss"])
-def test_a_model_that_transformers_leaves_alone_has_no_warning(name):
-    assert not model(name).warnings
-
-
-@pytest.mark.parametrize("like_transformers", [False, True])
 @pytest.mark.parametrize(
     ("config", "words"),
     [
         ({"tokenizer_class": "CodeLlamaTokenizerFast"}, "with CodeLlamaTokenizer, which tokend does not"),
         ({"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}}, "the model's own code"),
         ({"tokenizer_class": "T5Tokenizer"}, "not for a BPE model"),
-        ({"split_special_tokens": True}, "split_special_tokens"),
         ({"additional_special_tokens": [3]}, "malformed"),
     ],
 )
-def test_what_is_not_reproduced_is_warned_of(tmp_path, config, words, like_transformers):
-    loaded = load_model(str(edited_copy(tmp_path, config=config)), like_transformers=like_transformers)
-    [warning] = loaded.warnings
-    assert words in warning
+def test_what_is_not_reproduced_stops_start_up(tmp_path, config, words):
+    source = str(edited_copy(tmp_path, config=config))
+    with pytest.raises(StartupError, match=f"{words}.*--no-like-transformers"):
+        load_model(source)
+    loaded = load_model(source, like_transformers=False)
     assert encode(loaded, " Hello  there") == encode(model("demo"), " Hello  there")
-
-
-def test_the_documented_difference_in_nfc():
-    """tokenizers 0.23 does not know U+0898, so it keeps the order of the marks: 156, 95, 246, 136, 96."""
-    assert encode(model("qwen3"), "x\u0898\u0323") == [87, 136, 96, 156, 95, 246]

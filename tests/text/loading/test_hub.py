@@ -128,11 +128,10 @@ def test_a_file_that_is_listed_but_withheld_is_not_absent(hub):
     assert load(hub) == WHOLE
 
 
-def test_an_offline_cache_from_a_version_that_fetched_no_model_config(hub):
+def test_an_offline_cache_without_the_model_config_stops_start_up(hub):
     load(hub)
     (hub.snapshot / "config.json").unlink()
-    loaded = load(hub, offline=True)
-    assert loaded["templates"] == WHOLE["templates"] and "lacks config.json" in loaded["warnings"][0]
+    assert "lacks config.json" in load(hub, offline=True)
 
 
 def test_files_that_the_repository_does_not_have(hub):

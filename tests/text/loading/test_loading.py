@@ -1,6 +1,5 @@
 import codecs
 import json
-import logging
 import shutil
 
 import pytest
@@ -41,41 +40,33 @@ def test_a_config_with_infinity_loads(tmp_path):
     assert load_model(str(tmp_path)).max_length is None
 
 
-def test_the_post_processor_outranks_add_bos_token(tmp_path, caplog):
-    edited_copy(tmp_path, config={"add_bos_token": False})
-    with caplog.at_level(logging.WARNING):
-        assert ids(load_model(str(tmp_path)), "") == [2]
-    [warning] = caplog.messages
-    assert all(name in warning for name in ("add_bos_token", "tokenizer_config.json", "tokenizer.json"))
+def test_the_post_processor_outranks_add_bos_token(tmp_path):
+    assert ids(load_model(str(edited_copy(tmp_path, config={"add_bos_token": False}))), "") == [2]
 
 
 @pytest.mark.parametrize(
-    ("config", "words"),
-    [
-        ({"pad_token": "<X>"}, "added tokens ['<X>']"),
-        ({"additional_special_tokens": ["<eos>", {"content": "<X>"}]}, "added tokens ['<X>']"),
-        ({"added_tokens_decoder": {"1": {"content": "<eos>", "lstrip": True}}}, "added tokens ['<eos>']"),
-    ],
+    "config", [{"pad_token": "<X>"}, {"additional_special_tokens": [{"content": "<X>"}]}]
 )
-def test_a_config_that_transformers_reads_otherwise_is_warned_of(tmp_path, caplog, config, words):
-    edited_copy(tmp_path, config=config)
-    assert ids(load_model(str(tmp_path)), "<X> <eos>") == reference("demo").encode("<X> <eos>").ids
-    [warning] = caplog.messages
-    assert words in warning
+def test_the_config_adds_tokens_unless_the_file_is_taken_as_written(tmp_path, config):
+    source = str(edited_copy(tmp_path, config=config))
+    assert ids(load_model(source), "<X>") == [2, model("demo").backend.vocab_size]
+    assert ids(load_model(source, like_transformers=False), "<X>") == reference("demo").encode("<X>").ids
 
 
-def test_tokens_only_in_the_oldest_file_are_warned_of(tmp_path, caplog):
-    shutil.copy(DEMO / "tokenizer.json", tmp_path)
-    (tmp_path / "added_tokens.json").write_text('{"<X>": 9000}')
-    load_model(str(tmp_path))
-    assert "added tokens ['<X>']" in caplog.text
+def test_a_bare_tokenizer_file_loads(tmp_path):
+    source = shutil.copy(DEMO / "tokenizer.json", tmp_path / "mine.json")
+    assert ids(load_model(str(source)), TEXT) == reference("demo").encode(TEXT).ids
 
 
-def test_a_skipped_decoder_is_warned_of(tmp_path, caplog):
+def test_a_decoder_that_the_library_skips_stops_start_up(tmp_path, caplog):
     strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
     byte_level = json.loads((folder("gpt2") / "tokenizer.json").read_bytes())["decoder"]
-    edited_copy(tmp_path, "gpt2", {"decoder": {"type": "Sequence", "decoders": [byte_level, strip]}})
-    assert load_model(str(tmp_path)).decode([pack_ids([220])], True) == [b" "]
+    decoder = {"type": "Sequence", "decoders": [byte_level, strip]}
+    edited_copy(tmp_path, "gpt2", {"decoder": decoder})
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(StartupError, match=r"\['Strip'\].*--no-like-transformers"):
+        load_model(str(tmp_path))
+    assert load_model(str(tmp_path), like_transformers=False).decode([pack_ids([220])], True) == [b" "]
     assert "['Strip']" in caplog.text
 
 
@@ -92,14 +83,23 @@ def test_a_decoder_that_panics_fails_only_its_sequence(tmp_path):
     [
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.replace("\n", "\r\n").encode(),
-        lambda text: text.encode("utf-16"),
     ],
 )
 def test_files_as_editors_save_them(tmp_path, save):
     for path in DEMO.iterdir():
         (tmp_path / path.name).write_bytes(save(path.read_text("utf-8")))
+    # Engines keep a template's BOM.
+    (tmp_path / "chat_template.jinja").write_bytes(
+        (DEMO / "chat_template.jinja").read_bytes().replace(b"\n", b"\r\n")
+    )
     loaded = load_model(str(tmp_path))
     assert (loaded.fingerprint, ids(loaded, TEXT)) == (model("demo").fingerprint, ids(model("demo"), TEXT))
+
+
+def test_utf_16_is_refused_by_name(tmp_path):
+    (edited_copy(tmp_path) / "tokenizer_config.json").write_text("{}", "utf-16")
+    with pytest.raises(StartupError, match=r"tokenizer_config\.json is not UTF-8"):
+        load_model(str(tmp_path))
 
 
 def test_the_fingerprint_follows_every_file(tmp_path):
@@ -145,5 +145,5 @@ def test_default_names(tmp_path):
     mine = edited_copy(tmp_path / "mine")
     for argument in (mine, f"{mine}/", mine / "tokenizer.json"):
         assert Source.parse(str(argument)).name == "mine"
-    assert Source.parse("org/model@v2") == Source("org/model", "org/model@v2")
-    assert Source.parse("short=org/model") == Source("short", "org/model")
+    assert Source.parse("org/model@v2") == Source("org/model", "org/model@v2", "org/model")
+    assert Source.parse("short=org/model") == Source("short", "org/model", "short")

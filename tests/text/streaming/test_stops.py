@@ -31,12 +31,19 @@ def test_overlapping_stops_hold_back_no_more_than_they_must():
             held, released, stop = matcher.scan(held, text)
             assert not is_skipped or (held, released, stop) == ("", text, None)
             seen, sent = seen + text, sent + released
-            if found := [(seen.find(s) + len(s), seen.find(s), s) for s in stops if s in seen]:
-                _, start, first = min(found)
+            if found := [
+                (seen.find(s) + len(s), stops.index(s), seen.find(s), s) for s in stops if s in seen
+            ]:
+                _, _, start, first = min(found)
                 assert (held, sent, stop) == ("", seen[:start], first)
             else:
                 longest = max(n for s in stops for n in range(len(s)) if seen.endswith(s[:n]))
                 assert (len(held), sent + held, stop) == (longest, seen, None)
+
+
+def test_of_stops_that_end_together_the_first_listed_counts():
+    assert StopStrings(["User:", "\nUser:"]).scan("", "Done.\nUser:") == ("", "Done.\n", "User:")
+    assert StopStrings(["\nUser:", "User:"]).scan("", "Done.\nUser:") == ("", "Done.", "\nUser:")
 
 
 def test_a_stop_that_almost_matches_for_ever_costs_two_searches_a_character(monkeypatch):

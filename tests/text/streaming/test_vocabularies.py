@@ -43,7 +43,7 @@ def test_another_vocabulary_refuses_it(tmp_path, change):
         resume_on(edited_copy(tmp_path, tokenizer=change()))
 
 
-def test_another_template_config_engine_and_key_order_take_it(tmp_path):
+def test_another_template_config_backend_and_key_order_take_it(tmp_path):
     edited_copy(tmp_path, config={"model_max_length": 7})
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
     (tmp_path / "tokenizer.json").write_text(json.dumps(ORIGINAL, sort_keys=True, indent=1))
@@ -51,5 +51,18 @@ def test_another_template_config_engine_and_key_order_take_it(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gemma4", "smollm2"])
-def test_engines_agree_on_the_vocabulary(name):
+def test_backends_agree_on_the_vocabulary(name):
     assert checkpoint_of(model(name)) == checkpoint_of(model(name, "library"))
+
+
+@pytest.mark.parametrize(
+    "checkpoint",
+    ["9792c0c402f09f00c00000c2c2", "9892c0c402f09f00c00000c2c2c40808f8fbcb2fb0658b"],
+    ids=["version 1", "version 2"],
+)
+def test_a_released_checkpoint_of_gemma_3_resumes_with_no_flag(checkpoint):
+    """Each release wrote it within an emoji, on the file as written, whose special tokens differ."""
+    options = {"skip_special_tokens": True, "stop_strings": ["\nUser:"]}
+    assert not checkpoint_of(model("gemma3")).hex().endswith("08f8fbcb2fb0658b")
+    resumed = Detokenizer(model("gemma3")).open(**options, checkpoint=bytes.fromhex(checkpoint))
+    assert (resumed.step([404, 394, 262144, 107, 2887, 236787, 951]), resumed.stop) == ("🦜", "\nUser:")

@@ -18,7 +18,6 @@ from tokend.cli.verify.diagnosis import (
     Vocabulary,
     context,
     first_difference,
-    has_other_renderer,
     likely_cause,
 )
 from tokend.cli.verify.engine import Engine, Refused
@@ -127,7 +126,7 @@ def _compare(probe: Probe, client: Client, engine: Engine, vocabulary: Vocabular
     except InvalidArgument as error:
         return {
             "result": "different",
-            "cause": "renderer" if has_other_renderer(probe, vocabulary) else "refused",
+            "cause": "refused",
             "reason": f"only tokend refused it: {str(error)!r}",
         }
     if ours == theirs:

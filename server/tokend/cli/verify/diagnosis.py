@@ -7,7 +7,6 @@ from itertools import takewhile
 from typing import Any
 
 from tokend.cli.verify.probes import Probe
-from tokend.text.loading.discrepancies import OTHER_RENDERER
 
 CONTEXT_TOKENS = 4
 
@@ -16,8 +15,8 @@ CAUSES = {
     "tokenizer_config.json with the post-processor in tokenizer.json, and see whether the template adds one",
     "EOS": "one side ends with a special token that the other leaves out; compare add_eos_token in "
     "tokenizer_config.json with the post-processor in tokenizer.json",
-    "leading space": "one side adds a space at the start of the text or after a special token; transformers "
-    "may build its own pipeline for this model, so try tokend serve --like-transformers",
+    "leading space": "one side adds a space at the start of the text or after a special token; check "
+    "that tokend runs without --no-like-transformers, and the engine with its default --tokenizer-mode",
     "truncation": "one side drops part of the prompt; look for a length limit in the engine",
     "template": "the sides render different text; give both the same --chat-template, "
     "--default-chat-template-kwargs and --chat-template-content-format",
@@ -27,8 +26,6 @@ CAUSES = {
     "special tokens": "one side reads a special token's text as that token, and the other as plain text; "
     "check --escape-content, and the added tokens of both sides",
     "splitting": "the same text is cut into other tokens; compare pre-tokenizers, merges and added tokens",
-    "renderer": "vLLM renders this model's chats with its own code, and tokend with the chat template; "
-    "tokend does not reproduce that code",
     "vocabulary": "the engine's ids spell other text in tokend's vocabulary; serve the engine's own model "
     "and revision",
 }
@@ -48,10 +45,6 @@ class Vocabulary:
 
     def knows(self, token_id: int) -> bool:
         return 0 <= token_id < self.size
-
-
-def has_other_renderer(probe: Probe, vocabulary: Vocabulary) -> bool:
-    return probe.is_chat and any(warning.startswith(OTHER_RENDERER) for warning in vocabulary.warnings)
 
 
 def first_difference(ours: Sequence[Any], theirs: Sequence[Any]) -> int:
@@ -76,8 +69,6 @@ def likely_cause(probe: Probe, ours: list[int], theirs: list[int], vocabulary: V
     shorter, longer = sorted((ours, theirs), key=len)
     if _has_other_words(probe, our_text, their_text) and not _is_part(shorter, longer, at):
         return "vocabulary"
-    if has_other_renderer(probe, vocabulary):
-        return "renderer"
     if _leading(ours, vocabulary.bos) != _leading(theirs, vocabulary.bos):
         return "BOS"
     if our_text == their_text:

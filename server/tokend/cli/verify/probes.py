@@ -97,7 +97,7 @@ def read_probes(path: Path) -> list[Probe]:
     if _is_json(path, text):
         probes = [_probe(name, record) for name, record in _records(path, text)]
     else:
-        lines = enumerate(text.split("\n"), 1)
+        lines = enumerate(re.split(r"\r\n?|\n", text), 1)
         probes = [Probe(f"{path}:{number}", {"prompt": line}) for number, line in lines if line.strip()]
     if not probes:
         raise click.ClickException(f"{path} has no prompts; put one on each line")

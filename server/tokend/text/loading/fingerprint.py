@@ -1,4 +1,4 @@
-"""The hashes that a client can pin. A server accepts either of a model's two."""
+"""The hash that a client can pin. Callers keep it, so for the same files and settings it never changes."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -8,16 +8,13 @@ from tokend.text.spec import MODEL_CONFIGS
 _DIGITS = 32
 
 
-def fingerprints(files: Mapping[str, bytes], settings: Sequence[str]) -> tuple[str, str]:
-    """The hash of everything that can change an id, and the same without the model configs.
-
-    Older servers know only the second, so its value must never change. `settings` holds the value of each
-    flag that changes ids, where it is not the default.
-    """
-    tokenizer_files = {name: content for name, content in files.items() if name not in MODEL_CONFIGS}
-    narrow = _extend(_hash_files(tokenizer_files), settings)
+def fingerprint(files: Mapping[str, bytes], settings: Sequence[str]) -> str:
+    """`settings` holds the value of each flag that changes a result, where it is not the default."""
     configs = {name: content for name, content in files.items() if name in MODEL_CONFIGS}
-    return _extend(narrow, [_hash_files(configs)] if configs else []), narrow
+    result = _hash_files({name: content for name, content in files.items() if name not in configs})
+    for value in [*settings, _hash_files(configs)] if configs else settings:
+        result = hashlib.sha256(f"{result}\0{value}".encode()).hexdigest()[:_DIGITS]
+    return result
 
 
 def _hash_files(files: Mapping[str, bytes]) -> str:
@@ -26,9 +23,3 @@ def _hash_files(files: Mapping[str, bytes]) -> str:
         digest.update(f"{name}\0{len(content)}\0".encode())
         digest.update(content)
     return digest.hexdigest()[:_DIGITS]
-
-
-def _extend(fingerprint: str, values: Sequence[str]) -> str:
-    for value in values:
-        fingerprint = hashlib.sha256(f"{fingerprint}\0{value}".encode()).hexdigest()[:_DIGITS]
-    return fingerprint

@@ -20,7 +20,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tokend.errors import StartupError
 from tokend.text.loading.sources import CONVERT, PATTERNS
-from tokend.text.spec import MODEL_CONFIGS, TOKENIZER
+from tokend.text.spec import TOKENIZER
 
 
 def download(repo: str, revision: str | None) -> tuple[Path, list[str]]:
@@ -38,9 +38,7 @@ def download(repo: str, revision: str | None) -> tuple[Path, list[str]]:
     except Exception as error:  # The Hub client lets its HTTP library's errors through.
         raise StartupError(f"{repo} {_explain(error, repo, revision)}") from None
 
-    missing = _missing(folder, listing)
-    # Older versions fetched no model configs. An offline cache that one filled serves, with a warning.
-    if missing and not (is_offline_mode() and set(missing) <= set(MODEL_CONFIGS)):
+    if missing := _missing(folder, listing):
         raise StartupError(
             f"the Hub cache lacks {', '.join(missing)} of {repo}; "
             "start once with the Hub in reach and without HF_HUB_OFFLINE"

@@ -1,24 +1,43 @@
-"""Turns a source into a Model. Everything that reads a file or the network happens here, in no worker."""
+"""Reads a source's files and assembles its Model."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+
+from msgspec import structs
 
 from tokend.errors import StartupError
 from tokend.text.backends.choice import BackendChoice, choose_backend
 from tokend.text.backends.library import LibraryBackend
-from tokend.text.loading.auto_tokenizer import Rebuild, Unsupported, choose_class, read_attributes
+from tokend.text.loading.auto_tokenizer import (
+    GENERIC,
+    NotReproduced,
+    Rebuilt,
+    choose_class,
+    read_attributes,
+    rebuild,
+)
+from tokend.text.loading.auto_tokenizer.classes import CLASSES
+from tokend.text.loading.auto_tokenizer.splitting import always_splitting
 from tokend.text.loading.context_length import context_length
-from tokend.text.loading.discrepancies import find_discrepancies, not_reproduced, transformers_differences
-from tokend.text.loading.fingerprint import fingerprints
+from tokend.text.loading.fingerprint import fingerprint
 from tokend.text.loading.sources import Source, read_source
 from tokend.text.loading.template_files import checked_override, declared_controls, read_templates
 from tokend.text.loading.tokenizer_mode import tokenizer_mode
 from tokend.text.model import Model
 from tokend.text.prompts.apis.settings import RenderSettings
 from tokend.text.prompts.images.families import choose_family
-from tokend.text.spec import SPECIAL_TOKENS, Spec, parse_object
+from tokend.text.spec import (
+    SPECIAL_TOKENS,
+    TOKENIZER,
+    AddedToken,
+    Json,
+    Spec,
+    is_byte_level,
+    parse_object,
+    steps_of,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -30,86 +49,124 @@ def load_model(
     *,
     like_transformers: bool = True,
     render_settings: RenderSettings | None = None,
+    escape_content: bool = False,
+    mm_hash_model: str | None = None,
+    read: tuple[dict[str, bytes], frozenset[str]] | None = None,
 ) -> Model:
     """`chat_template` is Jinja source that replaces the model's own templates.
 
-    `like_transformers` changes the tokenizer as `AutoTokenizer` does when it loads the same files.
+    Without `like_transformers`, tokenizer.json is taken as written, not as `AutoTokenizer` changes it.
+    `read` is what `read_source` gave, if the caller has it. The rest are flags of `tokend serve`.
     """
     override = None if chat_template is None else checked_override(chat_template)
     source = Source.parse(source) if isinstance(source, str) else source
-    files, file_names = read_source(source.location)
+    files, file_names = read or read_source(source.location)
     render_settings = render_settings or RenderSettings()
     try:
         spec = Spec.parse(files)
-        model = _build(source, spec, file_names, backend, override, like_transformers, render_settings)
+        chosen = choose_class(spec, source.location)
+        class_name = chosen or GENERIC
+        library, rebuilt = _compile(spec, class_name) if like_transformers else (LibraryBackend(spec), None)
+        served = rebuilt.spec if rebuilt else spec
+        chosen_backend, backend_reason = choose_backend(served, library, backend)
+        if rebuilt and spec.config.get("split_special_tokens"):
+            chosen_backend = always_splitting(chosen_backend)
+        special_tokens = rebuilt.special_tokens if rebuilt else _special_tokens(spec)
+        hash_model = mm_hash_model or source.engine_name
+        settings = [
+            *([] if override is None else [override]),
+            *render_settings.changes(),
+            *(_rebuild_settings(spec, chosen, rebuilt) if rebuilt else []),
+            *(["escape-content"] if escape_content else []),
+            *([] if hash_model == source.engine_name else [f"mm-hash-model={hash_model}"]),
+        ]
+        prefix, suffix = library.ids_around_text
+        attributes = read_attributes(spec, class_name if rebuilt else None)
+        model = Model(
+            name=source.name,
+            fingerprint=fingerprint(spec.files, settings),
+            tokenizer_mode=tokenizer_mode(spec, file_names),
+            model_type=spec.model_type,
+            tokenizer_class=class_name,
+            backend=chosen_backend,
+            backend_reason=backend_reason,
+            pipeline=served.pipeline,
+            added_tokens=library.added_tokens,
+            as_written=(spec.pipeline, _as_spelled(spec, rebuilt.written_tokens)) if rebuilt else None,
+            special_tokens=special_tokens,
+            special_ids=_special_ids(special_tokens, library),
+            prefix_ids=prefix,
+            suffix_ids=suffix,
+            max_length=render_settings.max_model_len or context_length(spec),
+            chat_templates=read_templates(spec) if override is None else {"default": override},
+            declared_controls=declared_controls(spec),
+            render_settings=render_settings,
+            attributes=attributes | {"vocab_size": library.base_vocab_size},
+            image_family=choose_family(spec, chosen_backend, render_settings.mm_processor_kwargs),
+            mm_hash_model=hash_model,
+        )
     except StartupError as error:
         raise StartupError(f"{source.location}: {error}") from None
-    for warning in model.warnings:
+    warnings = tuple(_warnings(model))
+    for warning in warnings:
         logger.warning(warning, extra={"model": model.name})
-    return model
+    return replace(model, warnings=warnings)
 
 
-def _build(
-    source: Source,
-    spec: Spec,
-    file_names: Collection[str],
-    choice: BackendChoice,
-    override: str | None,
-    like_transformers: bool,
-    render_settings: RenderSettings,
-) -> Model:
-    settings = ([] if override is None else [override]) + render_settings.changes()
-    served, special_tokens = spec, _special_tokens(spec)
-    tokenizer_class = choose_class(spec, source.location)
-    rebuild, warnings = None, []
+def _compile(spec: Spec, class_name: str) -> tuple[LibraryBackend, Rebuilt]:
     try:
-        rebuild = Rebuild.plan(spec, tokenizer_class)
-    except Unsupported as reason:
-        warnings.append(not_reproduced(str(reason)))
-    if rebuild and like_transformers:
-        served, special_tokens = rebuild.apply(), rebuild.tokens.by_role
-        settings.append(f"like-transformers={tokenizer_class}")
-
-    library = LibraryBackend(spec) if served is spec else _compile_rebuilt(served, spec, tokenizer_class)
-    backend, backend_reason = choose_backend(served, library, choice)
-    prefix, suffix = library.ids_around_text
-    fingerprint, _ = fingerprints(spec.files, settings)
-    attributes = read_attributes(spec, None if served is spec else tokenizer_class)
-    model = Model(
-        name=source.name,
-        fingerprint=fingerprint,
-        tokenizer_mode=tokenizer_mode(spec, file_names),
-        model_type=spec.model_type,
-        tokenizer_class=tokenizer_class,
-        backend=backend,
-        backend_reason=backend_reason,
-        pipeline=served.pipeline,
-        added_tokens=library.added_tokens,
-        special_tokens=special_tokens,
-        special_ids=_special_ids(special_tokens, library),
-        prefix_ids=prefix,
-        suffix_ids=suffix,
-        max_length=render_settings.max_model_len or context_length(spec),
-        chat_templates=read_templates(spec) if override is None else {"default": override},
-        declared_controls=declared_controls(spec),
-        render_settings=render_settings,
-        attributes=attributes | {"vocab_size": library.base_vocab_size},
-        image_family=choose_family(spec, backend, render_settings.mm_processor_kwargs),
+        rebuilt = rebuild(spec, class_name)
+        if skipped := _skipped_decoders(rebuilt.spec.pipeline):
+            raise NotReproduced(skipped)
+        return LibraryBackend(rebuilt.spec), rebuilt
+    except NotReproduced as error:
+        reason = str(error)
+    except StartupError:
+        reason = f"tokenizers 1.0 does not run the pipeline that {class_name} builds from these files"
+    LibraryBackend(spec)  # Raises if the file itself is at fault.
+    raise StartupError(
+        f"{reason}, so its results may not be an engine's; "
+        f"--no-like-transformers serves {TOKENIZER} as written"
     )
-    if rebuild and not like_transformers:
-        warnings += transformers_differences(model, rebuild)
-    return replace(model, warnings=(*find_discrepancies(model, spec, file_names), *warnings))
 
 
-def _compile_rebuilt(rebuilt: Spec, original: Spec, tokenizer_class: str) -> LibraryBackend:
+def _rebuild_settings(spec: Spec, chosen: str | None, rebuilt: Rebuilt) -> list[str]:
+    """Empty for files with no class, or with one that leaves them alone: their pin is as without the flag."""
+    is_unchanged = (
+        rebuilt.is_as_written
+        and rebuilt.special_tokens == _special_tokens(spec)
+        and not spec.config.get("split_special_tokens")
+    )
+    if is_unchanged and chosen != GENERIC and not CLASSES[chosen or GENERIC].build:
+        return []
+    return [f"like-transformers={chosen or GENERIC}", *["fix_mistral_regex"] * rebuilt.has_mistral_regex]
+
+
+def _as_spelled(spec: Spec, tokens: tuple[AddedToken, ...]) -> tuple[AddedToken, ...]:
+    """The library spells a `normalized` token as the normalizer leaves it. Few models have one."""
+    if not (steps_of(spec.pipeline, "normalizer") and any(token.normalized for token in tokens)):
+        return tokens
     try:
-        return LibraryBackend(rebuilt)
-    except StartupError as error:
-        LibraryBackend(original)  # Raises if the file itself is at fault.
-        raise StartupError(
-            "--like-transformers cannot serve it, since tokenizers 1.0 does not run the pipeline that "
-            f"{tokenizer_class} builds from these files; serve it without the flag"
-        ) from error
+        library = LibraryBackend(spec)
+    except StartupError:  # Then no server took the files as written.
+        return tokens
+    return tuple(structs.replace(token, content=library.token(token.id) or "") for token in tokens)
+
+
+def _warnings(model: Model) -> Iterator[str]:
+    if model.tokenizer_mode:
+        yield (
+            f"vLLM renders this model with its own code (--tokenizer-mode {model.tokenizer_mode}), "
+            "so request bodies with a chat are refused"
+        )
+    if skipped := _skipped_decoders(model.pipeline):
+        yield f"{skipped}; apply them yourself"
+
+
+def _skipped_decoders(pipeline: Json) -> str:
+    kinds = [step.get("type") for step in steps_of(pipeline, "decoder")]
+    skipped = [kind for kind in kinds if kind not in ("ByteLevel", "Fuse")] if is_byte_level(pipeline) else []
+    return f"tokenizers 1.0 skips the decoders {skipped} of a byte-level model" if skipped else ""
 
 
 def _special_ids(special_tokens: dict[str, str], library: LibraryBackend) -> dict[str, int]:

@@ -1,6 +1,5 @@
 """Finds a model's tokenizer files, in a folder or on the Hub, and reads them."""
 
-import codecs
 import os
 import re
 from dataclasses import dataclass
@@ -32,15 +31,18 @@ class Source:
 
     name: str
     location: str
+    # What an engine that is given the same argument calls the model: the NAME, or else the SOURCE as typed.
+    engine_name: str = ""
 
     @classmethod
     def parse(cls, argument: str) -> "Source":
         name, equals, location = argument.partition("=")
         if not equals or Path(argument).exists():
-            return cls(_default_name(argument) or "model", argument)
+            as_typed = argument if _path_of(argument).exists() else argument.partition("@")[0]
+            return cls(_default_name(argument) or "model", argument, as_typed)
         if not name or not location:
             raise StartupError(f"'{argument}' is not NAME=SOURCE; write something on both sides of the '='")
-        return cls(name, location)
+        return cls(name, location, name)
 
 
 def read_files(location: str) -> dict[str, bytes]:
@@ -52,9 +54,10 @@ def read_source(location: str) -> tuple[dict[str, bytes], frozenset[str]]:
     """What `read_files` gives, and the names of all the model's files, weights included."""
     tokenizer, hub_listing = _locate(location)
     folder = tokenizer.parent
-    files = {TOKENIZER: read_text_file(tokenizer)}
+    files = {TOKENIZER: read_text_file(tokenizer).encode()}
     for path in _side_files(folder):
-        files[path.relative_to(folder).as_posix()] = read_text_file(path)
+        text = read_text_file(path, keep_bom=path.suffix == ".jinja")
+        files[path.relative_to(folder).as_posix()] = text.encode()
     return files, frozenset(hub_listing or (path.name for path in folder.glob("*")))
 
 
@@ -72,24 +75,21 @@ def _side_files(folder: Path) -> list[Path]:
     return [path for pattern in _SIDE_FILES for path in sorted(folder.glob(pattern))]
 
 
-def read_text_file(path: Path) -> bytes:
-    """The same bytes whichever editor or Git setting saved the file."""
+def read_text_file(path: Path, *, keep_bom: bool = False) -> str:
+    """With LF line ends. Engines keep a template's BOM, and it reaches their prompts."""
     try:
-        content = path.read_bytes()
+        text = path.read_text("utf-8" if keep_bom else "utf-8-sig")
     except OSError as error:
         raise StartupError(
             f"cannot read {path}: {error.strerror}; check the path and its permissions"
         ) from None
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16", errors="replace").encode()
-    content = content.removeprefix(codecs.BOM_UTF8)
-    if content.startswith(b"version https://git-lfs"):
+    except UnicodeDecodeError:
+        raise StartupError(f"{path} is not UTF-8; save it again as UTF-8") from None
+    if text.startswith("version https://git-lfs"):
         raise StartupError(
             f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository"
         )
-    if b"\r" in content:
-        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return content
+    return text
 
 
 def _path_of(location: str) -> Path:

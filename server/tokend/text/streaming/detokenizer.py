@@ -1,5 +1,6 @@
 """Opens sequences for one model."""
 
+import contextlib
 import hashlib
 from collections import abc
 
@@ -7,6 +8,7 @@ import msgspec
 
 from tokend.errors import InvalidInput
 from tokend.text.model import Model
+from tokend.text.spec import AddedToken, Json
 from tokend.text.streaming.chain import Chain, NotStreamable
 from tokend.text.streaming.generation import Generation
 from tokend.text.streaming.stops import NO_STOP_STRINGS, StopStrings
@@ -21,13 +23,34 @@ _DIGEST_BYTES = 8
 class Detokenizer:
     def __init__(self, model: Model) -> None:
         self._refusal = ""
+        # By skip_special_tokens. A new sequence takes the first.
+        self._decoders: dict[bool, list[TokenDecoder]] = {False: [], True: []}
+        spellings = list(map(model.backend.token, range(model.backend.vocab_size)))
         try:
-            chain = Chain(model.pipeline)
+            self._add(model, model.pipeline, model.added_tokens, spellings)
         except NotStreamable as reason:
             self._refusal = f"model {model.name} cannot be decoded as a stream: {reason}; use Decode instead"
-        else:
-            digest = _vocabulary_digest(model, chain)
-            self._decoders = {skip: TokenDecoder(model, chain, skip, digest) for skip in (False, True)}
+        if model.as_written:
+            # A sequence that began on a server that took the files as written ends as it would have there.
+            pipeline, added_tokens = model.as_written
+            written = _with_added(spellings[: model.attributes["vocab_size"]], added_tokens)
+            with contextlib.suppress(NotStreamable):
+                self._add(model, pipeline, added_tokens, written)
+
+    def _add(
+        self,
+        model: Model,
+        pipeline: Json,
+        added_tokens: abc.Sequence[AddedToken],
+        spellings: list[str | None],
+    ) -> None:
+        chain = Chain(pipeline)
+        # Of all that decides an id's text. Not the fingerprint, since a new template must leave streams open.
+        added = sorted((token.id, token.special) for token in added_tokens)
+        parts = [spellings, added, chain.is_byte_level, pipeline.get("decoder")]
+        digest = hashlib.sha256(msgspec.msgpack.encode(parts, order="sorted")).digest()[:_DIGEST_BYTES]
+        for skip, decoders in self._decoders.items():
+            decoders.append(TokenDecoder(model, added_tokens, chain, skip, digest))
 
     @staticmethod
     def memory_to_open(stop_strings: abc.Sequence[str] = (), stop_ids: abc.Sequence[int] = ()) -> int:
@@ -51,9 +74,8 @@ class Detokenizer:
         return Generation(self._decoders[skip_special_tokens], stops, frozenset(stop_ids), checkpoint)
 
 
-def _vocabulary_digest(model: Model, chain: Chain) -> bytes:
-    """Of all that decides an id's text. Not the fingerprint, since a new template must leave streams open."""
-    tokens = list(map(model.backend.token, range(model.backend.vocab_size)))
-    added = sorted((token.id, token.special) for token in model.added_tokens)
-    parts = [tokens, added, chain.is_byte_level, model.pipeline.get("decoder")]
-    return hashlib.sha256(msgspec.msgpack.encode(parts, order="sorted")).digest()[:_DIGEST_BYTES]
+def _with_added(spellings: list[str | None], added_tokens: abc.Sequence[AddedToken]) -> list[str | None]:
+    spellings += [None] * (max((token.id for token in added_tokens), default=0) + 1 - len(spellings))
+    for token in added_tokens:
+        spellings[token.id] = token.content
+    return spellings

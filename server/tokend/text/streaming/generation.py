@@ -41,16 +41,20 @@ class Generation:
     )  # fmt: skip
 
     def __init__(
-        self, decoder: TokenDecoder, stop_strings: StopStrings, stop_ids: frozenset[int], checkpoint: bytes
+        self,
+        decoders: abc.Sequence[TokenDecoder],
+        stop_strings: StopStrings,
+        stop_ids: frozenset[int],
+        checkpoint: bytes,
     ) -> None:
-        self._decoder = decoder
+        self._decoder = decoders[0]
         self._stop_strings = stop_strings
         self._stop_ids = stop_ids
         self._has_stops = bool(stop_strings.strings or stop_ids)
         saved = (
-            self._parse(checkpoint)
+            self._parse(checkpoint, decoders)
             if checkpoint
-            else _Checkpoint(decoder.chain.initial, 0, None, 0, 0, prompted=False, ended=False)
+            else _Checkpoint(self._decoder.chain.initial, 0, None, 0, 0, prompted=False, ended=False)
         )
         # The stop string or stop id that ended the sequence.
         self.stop = saved.stop
@@ -143,16 +147,21 @@ class Generation:
         is_steady = self._state == self._decoder.chain.steady and not (self._held or self._ended)
         self._fast_path = self._decoder.steady if is_steady else _NO_FAST_PATH
 
-    def _parse(self, checkpoint: bytes) -> _Checkpoint:
+    def _parse(self, checkpoint: bytes, decoders: abc.Sequence[TokenDecoder]) -> _Checkpoint:
+        """Also picks the decoder that the sequence began with."""
         try:
             saved = _decode(checkpoint) if len(checkpoint) <= MAX_CHECKPOINT_BYTES else None
         except (ValueError, TypeError, RecursionError):
             saved = None
-        if saved is not None and saved.vocabulary not in (None, self._decoder.vocabulary_digest):
+        # The first release took the files as written, which is the last decoder.
+        digest = (saved and saved.vocabulary) or decoders[-1].vocabulary_digest
+        decoder = next((each for each in decoders if each.vocabulary_digest == digest), None)
+        if decoder is None:
             raise InvalidInput(
                 "the checkpoint comes from another vocabulary, as when a server has reloaded other "
                 "tokenizer files; decode this sequence on a server that has the files it began with"
             )
+        self._decoder = decoder
         if (
             saved is None
             or not self._decoder.chain.accepts(saved.state)

@@ -58,7 +58,8 @@ class StopStrings:
             return unsent, "", None
         data = unsent.encode()
         if not ends_nothing and (ended := self._through_first_stop(data, len(text.encode()))):
-            stop = max(filter(ended.endswith, self.strings), key=len)
+            # Of stops that end together, vLLM takes the first listed.
+            stop = next(filter(ended.endswith, self.strings))
             return "", ended.removesuffix(stop), stop
         if not self.may_start(unsent):
             return "", unsent, None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from tokend.text.backends.byte_level import bytes_to_token
 from tokend.text.backends.interface import pack_ids
 from tokend.text.model import Model
+from tokend.text.spec import AddedToken
 from tokend.text.streaming.chain import Chain, State
 from tokend.text.streaming.stages import REPLACEMENT
 
@@ -15,7 +16,12 @@ FULL_CONTEXT = 4
 
 class TokenDecoder:
     def __init__(
-        self, model: Model, chain: Chain, skip_special_tokens: bool, vocabulary_digest: bytes
+        self,
+        model: Model,
+        added_tokens: Sequence[AddedToken],
+        chain: Chain,
+        skip_special_tokens: bool,
+        vocabulary_digest: bytes,
     ) -> None:
         self.chain, self.vocabulary_digest = chain, vocabulary_digest
         self.bos_ids = {*model.prefix_ids[:1], model.special_ids.get("bos_token")}
@@ -23,8 +29,8 @@ class TokenDecoder:
         # vocabulary bounds it.
         self.steady: dict[int, str] = {}
         self._backend = model.backend
-        self._added = {token.id for token in model.added_tokens if chain.is_byte_level}
-        self._skipped = {token.id for token in model.added_tokens if token.special and skip_special_tokens}
+        self._added = {token.id for token in added_tokens if chain.is_byte_level}
+        self._skipped = {token.id for token in added_tokens if token.special and skip_special_tokens}
 
     def advance(self, state: State, token_id: int) -> tuple[State, str | None]:
         """The next state and the new text, which is None for an id outside the vocabulary."""

@@ -1,6 +1,5 @@
 """The text that prompts are made of."""
 
-import codecs
 import random
 import re
 import unicodedata
@@ -19,11 +18,6 @@ MIN_CORPUS_TOKENS = 64
 # A few sentences or, failing that, a few hundred characters.
 _PASSAGE = re.compile(r".{200,600}?(?:[.!?]\s|[。！？\n])|.{1,600}\S{0,40}\s?", re.DOTALL)
 _SAMPLED_PASSAGES = 2000
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def read_corpus(path: Path | None = None) -> str:
@@ -37,13 +31,12 @@ def read_corpus(path: Path | None = None) -> str:
         raise StartupError(f"cannot read the corpus {path} ({error.strerror}); give a text file") from None
     if len(data) > MAX_CORPUS_BYTES:
         raise StartupError(f"the corpus {path} is over {MAX_CORPUS_BYTES >> 20} MiB; give a part of it")
-    encoding = next((name for marks, name in _ENCODINGS if data.startswith(marks)), "utf-8")
     try:
-        text = data.decode(encoding)
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        line = data.count(b"\n", 0, error.start) + 1
         raise StartupError(
-            f"the corpus {path} is not {encoding.upper()} text at line {line}; save it as plain UTF-8"
+            f"the corpus {path} is not UTF-8 text at line {line}; save it as plain UTF-8"
         ) from None
     if "\0" in text:
         raise StartupError(f"the corpus {path} has NUL bytes, so it is not text; save it as plain UTF-8")
@@ -83,6 +76,6 @@ def _without_specials(model: Model, text: str) -> str:
 
 def _tidy(text: str) -> str:
     """How a file was saved must not change the prompts. Indentation stays, for the sake of code."""
-    text = unicodedata.normalize("NFC", text.replace("\ufeff", ""))
+    text = unicodedata.normalize("NFC", text)
     lines = (line.rstrip() for line in text.splitlines())
     return "".join(line + "\n" for line in lines if line)

@@ -2,11 +2,11 @@
 
 It picks a tokenizer class (choice.py). Most classes keep only the vocabulary and the merges of
 tokenizer.json and build their own pipeline (classes.py). Then it adds the tokens that the side files and the
-class name (tokens.py). rebuild.py compares the outcome with tokenizer.json, or puts it in its place.
+class name (tokens.py). rebuild.py writes the outcome as a tokenizer.json.
 """
 
 from tokend.text.loading.auto_tokenizer.attributes import read_attributes
-from tokend.text.loading.auto_tokenizer.choice import choose_class
-from tokend.text.loading.auto_tokenizer.rebuild import Rebuild, Unsupported
+from tokend.text.loading.auto_tokenizer.choice import GENERIC, choose_class
+from tokend.text.loading.auto_tokenizer.rebuild import NotReproduced, Rebuilt, rebuild
 
-__all__ = ["Rebuild", "Unsupported", "choose_class", "read_attributes"]
+__all__ = ["GENERIC", "NotReproduced", "Rebuilt", "choose_class", "read_attributes", "rebuild"]

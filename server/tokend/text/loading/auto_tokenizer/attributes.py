@@ -3,7 +3,6 @@
 import contextlib
 
 from tokend.text.loading.auto_tokenizer.choice import GENERIC
-from tokend.text.loading.auto_tokenizer.classes import CLASSES
 from tokend.text.loading.auto_tokenizer.tokens import read_tokens
 from tokend.text.spec import Json, Spec, steps_of
 
@@ -20,8 +19,15 @@ _DEFAULTS: Json = {
     "response_template": None,
 }
 _BY_CLASS: dict[str, Json] = {
-    "BertTokenizer": {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]},
-    **{name: {"padding_side": "left"} for name in ("CohereTokenizer", "GemmaTokenizer", "LlamaTokenizer")},
+    **{
+        f"{name}Tokenizer": {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
+        for name in ("Bert", "ConvBert", "DPRContextEncoder", "DPRQuestionEncoder")
+    },
+    "DebertaTokenizer": {"model_input_names": ["input_ids", "attention_mask", "token_type_ids"]},
+    **{
+        f"{name}Tokenizer": {"padding_side": "left"}
+        for name in ("Cohere", "Ergo", "Gemma", "Llama", "Siglip2")
+    },
 }
 
 
@@ -33,9 +39,9 @@ def read_attributes(spec: Spec, class_name: str | None) -> Json:
         if direction := (spec.pipeline.get(section) or {}).get("direction"):
             attributes[f"{section}_side"] = direction.lower()
     attributes |= {name: spec.config[name] for name in _DEFAULTS if spec.config.get(name) is not None}
-    # Loading has warned of malformed tokens, which `transformers` would not load at all.
+    # Malformed tokens get this far only with --no-like-transformers.
     with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
-        tokens = read_tokens(spec, class_name, CLASSES[class_name].defaults if class_name in CLASSES else {})
+        tokens = read_tokens(spec, class_name)
         attributes |= {"special_tokens_map": tokens.by_role, "extra_special_tokens": tokens.extra}
     model = spec.pipeline["model"]
     pieces = [piece for step in steps_of(spec.pipeline, "post_processor") for piece in step.get("single", ())]

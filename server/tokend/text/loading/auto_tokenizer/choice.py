@@ -1,6 +1,8 @@
 """Which tokenizer class `AutoTokenizer` picks for a model. Tests compare the tables with the real ones."""
 
+import re
 from fnmatch import fnmatchcase
+from importlib import resources
 
 from tokend.text.spec import Spec, steps_of
 
@@ -12,49 +14,18 @@ ALIASES = {
     "PythonBackend": GENERIC,
     "BloomTokenizer": GENERIC,
     "BartTokenizer": "RobertaTokenizer",
+    "LEDTokenizer": "RobertaTokenizer",
+    "MvpTokenizer": "RobertaTokenizer",
+    "LxmertTokenizer": "BertTokenizer",
     "MobileBertTokenizer": "BertTokenizer",
     "SqueezeBertTokenizer": "BertTokenizer",
 }
-_MODEL_TYPES = {
-    GENERIC: """
-        EvollaModel arctic aria beam bigbird_pegasus canary chatlm cohere_asr ernie4_5 ernie4_5_moe flex_olmo
-        fuyu glm glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe glm_image glmasr got_ocr2 gpt_bigcode
-        gradium_phonon_tts granite granitemoe granitemoehybrid granitemoeshared h2ovl_chat hyperclovax
-        hyperclovax_vlm internlm2 internlm3 iquestcoder jamba kimi_k25 kimi_linear kosmos-2 llava llava_next
-        mimo_v2_flash minicpm3 minicpm_ocr minicpmv minicpmv4_6 minicpmv4_7 minimax_m2 ministral ministral3
-        mistral mistral3 mistral_large4 mixtral modernbert modernbert-decoder molmo molmo2 nemo_speechlm
-        nemotron nvfp4 nystromformer olmo2 olmo3 olmo_hybrid omniasr opencua openvla paddleocr_vl pegasus_x
-        persimmon phi3 phi3_v phimoe pix2struct pixtral pocket_tts smolvlm stablelm step3_vl umt5 vipllava
-        voxtral voxtral_realtime xlm-roberta-xl""",
-    "BertTokenizer": """
-        align bark bert blip bros chinese_clip convbert distilbert electra ernie flava git grounding-dino
-        layoutlm megatron-bert mm-grounding-dino nezha nomic_bert qdqbert realm retribert squeezebert tvp vilt
-        visual_bert""",
-    "CohereTokenizer": "aya_vision cohere cohere2",
-    "GemmaTokenizer": """
-        diffusion_gemma gemma gemma2 gemma3 gemma3_text gemma3n gemma3n_text recurrent_gemma shieldgemma2
-        t5gemma zaya""",
-    "GPT2Tokenizer": """
-        blip-2 codegen dbrx emu3 gpt2 gpt_neo gptj hyperclovax_vision_v2 instructblip instructblipvideo jais2
-        opt phi starcoder2""",
-    "GPTNeoXTokenizer": "falcon_mamba gpt_neox mamba mamba2 mpt olmo olmoe rwkv xlstm",
-    "LlamaTokenizer": "idefics idefics2",
-    "MPNetTokenizer": "mpnet",
-    "Qwen2Tokenizer": """
-        audioflamingo3 colqwen2 cosmos3_omni dots3_note fun_asr_nano hunyuan_vl internvl lighton_ocr
-        llava_onevision1_5 moss_transcribe_diarize ovis2 qianfan_ocr qwen2 qwen2_5_omni qwen2_5_vl qwen2_audio
-        qwen2_moe qwen2_vl qwen3 qwen3_asr qwen3_moe qwen3_next qwen3_omni_moe qwen3_vl qwen3_vl_moe
-        vibevoice""",
-    "Qwen3_5Tokenizer": """
-        qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen4 qwen4_exp qwen4_moe qwen4_moe_text
-        qwen4_text""",
-    "RobertaTokenizer": """
-        bart bridgetower clap data2vec-text ibert lilt longformer mega mra roberta roberta-prelayernorm""",
-    "Siglip2Tokenizer": "siglip2",
-    "T5Tokenizer": "mt5 musicgen musicgen_melody switch_transformers t5",
-    "XLMRobertaTokenizer": "gte jina_embeddings_v3 metaclip_2 trocr xlm-roberta xmod",
-}
-CLASS_OF_MODEL_TYPE = {kind: name for name, kinds in _MODEL_TYPES.items() for kind in kinds.split()}
+# Every class of `transformers`, each with the model types that it is registered for.
+_TABLE = resources.files(__package__).joinpath("model_types.txt").read_text()
+MODEL_TYPES = {name: kinds.split() for name, kinds in re.findall(r"(\w+):(.*(?:\n .*)*)", _TABLE)}
+CLASS_OF_MODEL_TYPE = {kind: name for name, kinds in MODEL_TYPES.items() for kind in kinds}
+# vLLM does not ask AutoTokenizer for these.
+GENERIC_IN_VLLM = ("internlm2", "step3_vl", "step3p7", "step5", "step5_vl", "unlimited-ocr", "unlimited_ocr")
 # For these model types, as for those of GENERIC, the class that the files declare is ignored.
 OVERRIDING_MODEL_TYPES = (
     "hyperclovax_vision_v2",
@@ -78,9 +49,11 @@ GENERIC_HUB_IDS = (
 )
 
 
-def choose_class(spec: Spec, location: str) -> str:
-    """The class's name, or a description of it where the files do not tell the name."""
+def choose_class(spec: Spec, location: str) -> str | None:
+    """The class's name. None where the files name no known class, so `transformers` falls back on GENERIC."""
     auto_map = spec.config.get("auto_map")
+    if spec.model_type in GENERIC_IN_VLLM:
+        return GENERIC
     if auto_map and (not isinstance(auto_map, dict) or auto_map.get("AutoTokenizer")):
         return "the model's own code"
     if any(fnmatchcase(location.partition("@")[0].lower(), pattern) for pattern in GENERIC_HUB_IDS):
@@ -88,11 +61,11 @@ def choose_class(spec: Spec, location: str) -> str:
     registered = CLASS_OF_MODEL_TYPE.get(spec.model_type)
     declared = spec.config.get("tokenizer_class") or spec.model_config.get("tokenizer_class")
     if registered and (not declared or registered == GENERIC or spec.model_type in OVERRIDING_MODEL_TYPES):
-        return registered
+        return ALIASES.get(registered, registered)
     if not declared:
-        return f"its class for the model type '{spec.model_type}'" if spec.model_type else GENERIC
+        return None if spec.model_type else GENERIC
     name = str(declared).removesuffix("Fast")
     steps = steps_of(spec.pipeline, "pre_tokenizer") + steps_of(spec.pipeline, "decoder")
     if name == "LlamaTokenizer" and any(step.get("type") == "ByteLevel" for step in steps):
         return GENERIC
-    return ALIASES.get(name, name)
+    return ALIASES.get(name, name if name in MODEL_TYPES else None)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tokend.text.loading.auto_tokenizer.choice import GENERIC
 from tokend.text.spec import Json
 
 # What a model's options are where tokenizer.json, or a class, does not set them.
@@ -31,16 +32,17 @@ class Components:
     normalizer: list[Json]
     pre_tokenizer: list[Json]
     decoder: list[Json]
-    # The tokens before and after a text. None keeps the post-processor of tokenizer.json.
-    around: tuple[list[str], list[str]] | None = None
 
 
 @dataclass(frozen=True)
 class TokenizerClass:
     # From the tokenizer's config, with special tokens as strings and the file's `Precompiled` normalizer.
-    build: Callable[[Json], Components]
+    # None for a class that keeps the pipeline of tokenizer.json.
+    build: Callable[[Json], Components] | None
     # The special tokens that it has unless the files say otherwise.
     defaults: Json
+    # The roles of the tokens that it puts before and after a text. None keeps the file's post-processor.
+    around: tuple[list[str], list[str]] | None = None
 
 
 _NFC = {"type": "NFC"}
@@ -56,18 +58,6 @@ def _byte_level(config: Json, *before: Json, nfc: bool = False, use_regex: bool 
     step = {"type": "ByteLevel", "trim_offsets": True, "use_regex": use_regex}
     step["add_prefix_space"] = bool(config.get("add_prefix_space"))
     return Components({"type": "BPE"}, [_NFC] if nfc else [], [*before, step], [step])
-
-
-def _with_around(components: Components, before: list[str], after: list[str]) -> Components:
-    return replace(components, around=(before, after))
-
-
-def _roberta(config: Json) -> Components:
-    return _with_around(_byte_level(config), [config["cls_token"]], [config["sep_token"]])
-
-
-def _gpt_neox(config: Json) -> Components:
-    return _with_around(_byte_level(config, nfc=True), [], [])
 
 
 def _cohere(config: Json) -> Components:
@@ -104,19 +94,23 @@ def _gemma(config: Json) -> Components:
     )
 
 
-def _unigram(config: Json, unk_id: int, add_prefix_space: bool) -> Components:
-    metaspace = _metaspace("always" if add_prefix_space else "never", True)
+def _ergo(config: Json) -> Components:
+    return replace(_gemma(config), pre_tokenizer=[])
+
+
+def _siglip2(config: Json) -> Components:
+    gemma = _gemma(config)
+    return replace(gemma, normalizer=[{"type": "Lowercase"}, *gemma.normalizer])
+
+
+def _unigram(config: Json, unk_id: int) -> Components:
+    metaspace = _metaspace("always" if config.get("add_prefix_space", True) else "never", True)
     model = {"type": "Unigram", "unk_id": unk_id}
     return Components(model, config["precompiled"], [{"type": "WhitespaceSplit"}, metaspace], [metaspace])
 
 
 def _t5(config: Json) -> Components:
-    return _with_around(_unigram(config, 2, True), [], [config["eos_token"]])
-
-
-def _xlm_roberta(config: Json) -> Components:
-    components = _unigram(config, 3, config.get("add_prefix_space", True))
-    return _with_around(components, [config["bos_token"]], [config["eos_token"]])
+    return _unigram(config | {"add_prefix_space": True}, 2)
 
 
 def _bert(config: Json) -> Components:
@@ -132,8 +126,11 @@ def _bert(config: Json) -> Components:
         [normalizer],
         [{"type": "BertPreTokenizer"}],
         [{"type": "WordPiece", "prefix": "##", "cleanup": True}],
-        ([config["cls_token"]], [config["sep_token"]]),
     )
+
+
+def _dpr(config: Json) -> Components:
+    return _bert(config | {"do_lower_case": True})
 
 
 def _tokens(**by_role: str | None) -> Json:
@@ -145,25 +142,43 @@ _BERT = _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]
 _ROBERTA = _tokens(bos="<s>", eos="</s>", sep="</s>", cls="<s>", unk="<unk>", pad="<pad>", mask="<mask>")
 _QWEN = _tokens(unk=_END, eos=_END, pad=_END)
 _COHERE = _tokens(unk="<UNK>", bos="<BOS_TOKEN>", eos="<|END_OF_TURN_TOKEN|>", pad="<PAD>")
+_GEMMA = _tokens(unk="<unk>", bos="<bos>", eos="<eos>", pad="<pad>", mask="<mask>")
+_GPT2 = _tokens(unk=_END, bos=_END, eos=_END, pad=None)
+_FNET = _BERT | _tokens(bos="[CLS]", eos="[SEP]", unk="<unk>", pad="<pad>")
+_CLS_SEP = ["cls_token"], ["sep_token"]
 
 CLASSES = {
-    "BertTokenizer": TokenizerClass(_bert, _BERT),
+    GENERIC: TokenizerClass(None, {}),
+    "BertTokenizer": TokenizerClass(_bert, _BERT, _CLS_SEP),
+    "CodeGenTokenizer": TokenizerClass(_byte_level, _GPT2),
     "CohereTokenizer": TokenizerClass(
         _cohere, _COHERE | _tokens(cls="<CLS>", sep="<SEP>", mask="<MASK_TOKEN>")
     ),
-    "DistilBertTokenizer": TokenizerClass(_bert, _BERT),
-    "GemmaTokenizer": TokenizerClass(
-        _gemma, _tokens(unk="<unk>", bos="<bos>", eos="<eos>", pad="<pad>", mask="<mask>")
+    "ConvBertTokenizer": TokenizerClass(None, _BERT, _CLS_SEP),
+    "DebertaTokenizer": TokenizerClass(_byte_level, _BERT | _tokens(bos="[CLS]", eos="[SEP]"), _CLS_SEP),
+    "DistilBertTokenizer": TokenizerClass(_bert, _BERT, _CLS_SEP),
+    "DPRContextEncoderTokenizer": TokenizerClass(_dpr, _BERT, _CLS_SEP),
+    "DPRQuestionEncoderTokenizer": TokenizerClass(_dpr, _BERT, _CLS_SEP),
+    "ErgoTokenizer": TokenizerClass(
+        _ergo, _tokens(unk="<unk>", bos="<bos>", eos="<ctrl100>", pad="<pad>"), ([], [])
     ),
-    "GPT2Tokenizer": TokenizerClass(_byte_level, _tokens(unk=_END, bos=_END, eos=_END, pad=None)),
-    "GPTNeoXTokenizer": TokenizerClass(_gpt_neox, _tokens(unk=_END, bos=_END, eos=_END, pad="<|padding|>")),
+    "FNetTokenizer": TokenizerClass(None, _FNET),
+    "GemmaTokenizer": TokenizerClass(_gemma, _GEMMA),
+    "GPT2Tokenizer": TokenizerClass(_byte_level, _GPT2),
+    "GPTNeoXTokenizer": TokenizerClass(
+        partial(_byte_level, nfc=True), _GPT2 | _tokens(pad="<|padding|>"), ([], [])
+    ),
     "LlamaTokenizer": TokenizerClass(_llama, _tokens(unk="<unk>", bos="<s>", eos="</s>")),
-    "MPNetTokenizer": TokenizerClass(_bert, _ROBERTA | _tokens(unk="[UNK]")),
+    "MPNetTokenizer": TokenizerClass(_bert, _ROBERTA | _tokens(unk="[UNK]"), _CLS_SEP),
+    "ParakeetTokenizer": TokenizerClass(None, {}),
     "Qwen2Tokenizer": TokenizerClass(partial(_qwen, letters=r"\p{L}", not_punctuation=r"\p{L}"), _QWEN),
     "Qwen3_5Tokenizer": TokenizerClass(
         partial(_qwen, letters=r"[\p{L}\p{M}]", not_punctuation=r"\p{L}\p{M}"), _QWEN
     ),
-    "RobertaTokenizer": TokenizerClass(_roberta, _ROBERTA),
-    "T5Tokenizer": TokenizerClass(_t5, _tokens(eos="</s>", unk="<unk>", pad="<pad>")),
-    "XLMRobertaTokenizer": TokenizerClass(_xlm_roberta, _ROBERTA),
+    "RobertaTokenizer": TokenizerClass(_byte_level, _ROBERTA, _CLS_SEP),
+    "Siglip2Tokenizer": TokenizerClass(_siglip2, _GEMMA),
+    "T5Tokenizer": TokenizerClass(_t5, _tokens(eos="</s>", unk="<unk>", pad="<pad>"), ([], ["eos_token"])),
+    "XLMRobertaTokenizer": TokenizerClass(
+        partial(_unigram, unk_id=3), _ROBERTA, (["bos_token"], ["eos_token"])
+    ),
 }

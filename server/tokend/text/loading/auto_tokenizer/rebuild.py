@@ -1,100 +1,118 @@
-"""Compares the tokenizer that `AutoTokenizer` would build with a loaded model, or writes it out as a Spec."""
+"""Writes the tokenizer that `AutoTokenizer` would build as a tokenizer.json."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
 import msgspec
+from packaging.version import Version
 
-from tokend.text.loading.auto_tokenizer.choice import GENERIC
-from tokend.text.loading.auto_tokenizer.classes import CLASSES, MODEL_DEFAULTS, Components
-from tokend.text.loading.auto_tokenizer.tokens import Tokens, read_tokens
-from tokend.text.model import Model
-from tokend.text.spec import CONFIG, STEP_KEYS, TOKEN_FLAGS, TOKENIZER, Json, Spec, steps_of
+from tokend.text.loading.auto_tokenizer.classes import CLASSES, MODEL_DEFAULTS
+from tokend.text.loading.auto_tokenizer.tokens import flags_of, read_tokens
+from tokend.text.spec import CONFIG, MODEL_CONFIG, STEP_KEYS, TOKENIZER, AddedToken, Json, Spec, steps_of
 
 _SECTIONS = ("normalizer", "pre_tokenizer", "decoder")
-_EXAMPLES = 5
+_MISTRAL_TYPES = ("", "ministral", "mistral", "mistral3", "pixtral", "voxtral")
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_MISTRAL_REGEX = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
-class Unsupported(Exception):
+class NotReproduced(Exception):
     """tokend cannot tell what `transformers` makes of these files. The message says why."""
 
 
 @dataclass(frozen=True)
-class Rebuild:
+class Rebuilt:
     spec: Spec
-    # None for the class that keeps the pipeline of tokenizer.json.
-    components: Components | None
-    tokens: Tokens
+    special_tokens: dict[str, str]
+    # The added tokens of the files as written, and whether the rebuild has the same and the same pipeline.
+    written_tokens: tuple[AddedToken, ...]
+    is_as_written: bool
+    has_mistral_regex: bool
 
-    @classmethod
-    def plan(cls, spec: Spec, class_name: str) -> "Rebuild":
-        if class_name != GENERIC and class_name not in CLASSES:
-            raise Unsupported(f"transformers loads it with {class_name}, which tokend does not reproduce")
-        if spec.config.get("split_special_tokens"):
-            raise Unsupported(f"{CONFIG} sets split_special_tokens, which in tokend only a request can set")
-        try:
-            if class_name == GENERIC:
-                return cls(spec, None, read_tokens(spec, class_name, {}))
-            tokens = read_tokens(spec, class_name, CLASSES[class_name].defaults)
-            normalizers = steps_of(spec.pipeline, "normalizer")
-            precompiled = [step for step in normalizers if step.get("type") == "Precompiled"][:1]
-            config = spec.config | tokens.by_role | {"precompiled": precompiled}
-            components = CLASSES[class_name].build(config)
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise Unsupported(f"the tokens in the files beside {TOKENIZER} are malformed") from None
+
+def rebuild(spec: Spec, class_name: str) -> Rebuilt:
+    if class_name not in CLASSES:
+        raise NotReproduced(f"transformers loads it with {class_name}, which tokend does not reproduce")
+    try:
+        tokens = read_tokens(spec, class_name)
+        vocab = _vocabulary(spec)
+        added, written = _numbered(tokens.added, vocab), _numbered(_written_flags(spec), vocab)
+        pipeline = _pipeline(spec, class_name, tokens.by_role, {token.content: token.id for token in added})
+        size = len(vocab) + sum(token.content not in vocab for token in added)
+        if has_mistral_regex := _asks_for_mistral_regex(spec, size) and bool(pipeline.get("pre_tokenizer")):
+            pipeline["pre_tokenizer"] = _with_mistral_regex(pipeline["pre_tokenizer"])
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise NotReproduced(f"{TOKENIZER} or a config beside it is malformed") from None
+    model = (
+        pipeline["model"]
+        | {"vocab": spec.vocab}
+        | ({"merges": spec.merges} if _model_type(spec) == "BPE" else {})
+    )
+    file = msgspec.json.encode(pipeline | {"added_tokens": added, "model": model})
+    is_as_written = (added, pipeline) == (written, spec.pipeline)
+    return Rebuilt(
+        Spec.parse(spec.files | {TOKENIZER: file}), tokens.by_role, written, is_as_written, has_mistral_regex
+    )
+
+
+def _pipeline(spec: Spec, class_name: str, by_role: dict[str, str], ids: dict[str, int]) -> Json:
+    tokenizer_class, pipeline = CLASSES[class_name], dict(spec.pipeline)
+    if tokenizer_class.build:
+        precompiled = [step for step in steps_of(pipeline, "normalizer") if step.get("type") == "Precompiled"]
+        components = tokenizer_class.build(spec.config | by_role | {"precompiled": precompiled[:1]})
         if components.model["type"] != (actual := _model_type(spec)):
-            raise Unsupported(f"transformers loads it with {class_name}, which is not for a {actual} model")
-        if components.around and not all(
-            token in tokens.added for side in components.around for token in side
-        ):
-            raise Unsupported(f"{CONFIG} leaves out a special token that {class_name} needs")
-        return cls(spec, components, tokens)
+            raise NotReproduced(f"transformers loads it with {class_name}, which is not for a {actual} model")
+        pipeline |= {section: _sequence(getattr(components, section), section) for section in _SECTIONS}
+        pipeline["model"] = MODEL_DEFAULTS[actual] | components.model
+    if tokenizer_class.around:
+        before, after = ([by_role.get(role, "") for role in side] for side in tokenizer_class.around)
+        if not ids.keys() >= {*before, *after}:
+            raise NotReproduced(f"{CONFIG} leaves out a special token that {class_name} needs")
+        pipeline["post_processor"] = _template(before, after, ids)
+    return pipeline
 
-    def differences(self, model: Model) -> Iterator[str]:
-        """What `apply` would change in a model that was loaded without it."""
-        if components := self.components:
-            for section in _SECTIONS:
-                ours, theirs = steps_of(model.pipeline, section), getattr(components, section)
-                if [_effect(step, section) for step in ours] != [_effect(step, section) for step in theirs]:
-                    yield f"the {section.replace('_', '-')}"
-            if _options(model.pipeline["model"], components) != _options(components.model, components):
-                yield f"the options of the {components.model['type']} model"
-            around = tuple(
-                list(map(model.backend.token, ids)) for ids in (model.prefix_ids, model.suffix_ids)
-            )
-            if components.around not in (None, around):
-                yield "the post-processor"
-        flags = {
-            token.content: {flag: getattr(token, flag) for flag in TOKEN_FLAGS}
-            for token in model.added_tokens
-        }
-        if added := _differing(flags, self.tokens.added):
-            yield f"the added tokens {added}"
-        if roles := _differing(model.special_tokens, self.tokens.by_role):
-            yield f"the special tokens {roles}"
 
-    def apply(self) -> Spec:
-        ids = self._added_token_ids()
-        added = [{"id": ids[text], "content": text, **flags} for text, flags in self.tokens.added.items()]
-        sections: Json = self.spec.pipeline | {"added_tokens": sorted(added, key=lambda token: token["id"])}
-        if components := self.components:
-            sections |= {section: _sequence(getattr(components, section), section) for section in _SECTIONS}
-            sections["model"] = MODEL_DEFAULTS[components.model["type"]] | components.model
-            if components.around:
-                sections["post_processor"] = _template(*components.around, ids)
-        sections["model"] = sections["model"] | {"vocab": self.spec.vocab}
-        if _model_type(self.spec) == "BPE":
-            sections["model"]["merges"] = self.spec.merges
-        return Spec.parse(self.spec.files | {TOKENIZER: msgspec.json.encode(sections)})
+def _vocabulary(spec: Spec) -> dict[str, int]:
+    vocab = msgspec.json.decode(spec.vocab)
+    return {piece: at for at, (piece, _) in enumerate(vocab)} if isinstance(vocab, list) else dict(vocab)
 
-    def _added_token_ids(self) -> dict[str, int]:
-        """As in `tokenizers`: a token's id in the vocabulary, or else the next after it."""
-        vocab = msgspec.json.decode(self.spec.vocab)
-        next_id = count(len(vocab))
-        if isinstance(vocab, list):
-            vocab = {piece: token_id for token_id, (piece, _) in enumerate(vocab)}
-        return {text: vocab[text] if text in vocab else next(next_id) for text in self.tokens.added}
+
+def _written_flags(spec: Spec) -> dict[str, Json]:
+    """Those of tokenizer.json, and then those that only the config lists."""
+    listed = sorted((spec.config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
+    flags: dict[str, Json] = {}
+    for token in (*spec.added_tokens, *(token for _, token in listed)):
+        flags.setdefault(token["content"], flags_of(token))
+    return flags
+
+
+def _numbered(flags: dict[str, Json], vocab: dict[str, int]) -> tuple[AddedToken, ...]:
+    """As in `tokenizers`: a token's id in the vocabulary, or else the next after it."""
+    next_id = count(len(vocab))
+    tokens = [
+        AddedToken(vocab[text] if text in vocab else next(next_id), text, **flags[text]) for text in flags
+    ]
+    return tuple(sorted(tokens, key=lambda token: token.id))
+
+
+def _asks_for_mistral_regex(spec: Spec, vocab_size: int) -> bool:
+    """The switch counts only for a large vocabulary of Mistral's that an older `transformers` saved."""
+    is_mistral = MODEL_CONFIG in spec.files and spec.model_type in _MISTRAL_TYPES
+    if not (spec.config.get("fix_mistral_regex") and vocab_size > 100_000 and is_mistral):
+        return False
+    return Version(spec.model_config.get("transformers_version") or "4") < Version("5")
+
+
+def _with_mistral_regex(pre_tokenizer: Json) -> Json:
+    split = {"type": "Split", "pattern": {"Regex": _MISTRAL_REGEX}, "behavior": "Isolated", "invert": False}
+    rest = pre_tokenizer["pretokenizers"][1:] if pre_tokenizer["type"] == "Sequence" else [pre_tokenizer]
+    if pre_tokenizer["type"] == "Metaspace":
+        rest = [{"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}]
+    return {"type": "Sequence", "pretokenizers": [split, *rest]}
 
 
 def _model_type(spec: Spec) -> str:
@@ -103,34 +121,6 @@ def _model_type(spec: Spec) -> str:
     if "type" in model:
         return str(model["type"])
     return "Unigram" if "unk_id" in model else "WordPiece" if "max_input_chars_per_word" in model else "BPE"
-
-
-def _effect(step: Json, section: str) -> Json:
-    """A step with its defaults filled in, and without what changes neither ids nor text."""
-    match step.get("type"):
-        case "ByteLevel" if section == "decoder":
-            return {"type": "ByteLevel"}
-        case "ByteLevel":
-            return {"use_regex": True} | step | {"trim_offsets": None}
-        case "Metaspace":
-            scheme = step.get("prepend_scheme", "always") if step.get("add_prefix_space", True) else "never"
-            return {
-                "replacement": step.get("replacement"),
-                "scheme": scheme,
-                "split": step.get("split", True),
-            }
-    return step
-
-
-def _options(model: Json, components: Components) -> Json:
-    defaults = MODEL_DEFAULTS[components.model["type"]]
-    options = {key: model.get(key, default) or None for key, default in defaults.items()}
-    # With byte fallback, nothing is unknown.
-    return options | ({"unk_token": None, "fuse_unk": None} if options.get("byte_fallback") else {})
-
-
-def _differing(ours: Json, theirs: Json) -> list[str]:
-    return [key for key in ours | theirs if ours.get(key) != theirs.get(key)][:_EXAMPLES]
 
 
 def _sequence(steps: list[Json], section: str) -> Json | None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tokend.text.loading.auto_tokenizer.choice import GENERIC
+from tokend.text.loading.auto_tokenizer.classes import CLASSES
 from tokend.text.spec import ADDED_TOKENS, SPECIAL_TOKENS, TOKEN_FLAGS, Json, Spec, parse_object
 
 # The files give a token as its text, or as an object with flags.
@@ -23,13 +23,15 @@ class Tokens:
     added: dict[str, Json]
 
 
-def read_tokens(spec: Spec, class_name: str, defaults: Json) -> Tokens:
+def read_tokens(spec: Spec, class_name: str) -> Tokens:
+    tokenizer_class = CLASSES[class_name]
+    defaults = tokenizer_class.defaults
     stated = _stated_tokens(spec)
     padding = spec.pipeline.get("padding") or {}
     named, extra = _special_tokens({"pad_token": padding.get("pad_token")} | defaults | stated, class_name)
     listed = _listed_tokens(spec, stated)
     # A class that builds its own pipeline starts without the added tokens of tokenizer.json.
-    kept = spec.added_tokens if class_name == GENERIC else []
+    kept = [] if tokenizer_class.build else spec.added_tokens
     known = {token["content"] for token in (*kept, *listed)}
     by_role = {role: text_of(token) for role, token in named.items()}
     if class_name == "MPNetTokenizer":

@@ -1,8 +1,12 @@
-"""Reads the flags that give a model another name: `--alias` and `--mm-hash-model`."""
+"""Reads the flags that take `[NAME=]VALUE`."""
 
+import re
 from collections.abc import Sequence
+from decimal import Decimal
 
 from tokend.errors import StartupError
+
+_MULTIPLES = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
 
 
 def read_aliases(arguments: Sequence[str], names: Sequence[str]) -> dict[str, tuple[str, ...]]:
@@ -15,8 +19,22 @@ def read_aliases(arguments: Sequence[str], names: Sequence[str]) -> dict[str, tu
     return {name: tuple(alias for alias in model_of if model_of[alias] == name) for name in names}
 
 
-def read_hash_models(arguments: Sequence[str], names: Sequence[str]) -> dict[str, str]:
-    return dict(_named("--mm-hash-model", "MODEL", argument, names) for argument in arguments)
+def read_by_model(flag: str, what: str, arguments: Sequence[str], names: Sequence[str]) -> dict[str, str]:
+    return dict(_named(flag, what, argument, names) for argument in arguments)
+
+
+def read_max_lengths(arguments: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+    """As vLLM reads them: 32k is 32,000 and 32K is 32,768."""
+    lengths = {}
+    for name, text in read_by_model("--max-model-len", "N", arguments, names).items():
+        number = re.fullmatch(r"(\d{1,10})([kKmM]?)|(\d{1,4}\.\d{1,6})([km])", text)
+        length = number and int(Decimal(number[1] or number[3]) * _MULTIPLES[number[2] or number[4] or ""])
+        if not length or length >= 1 << 31:
+            raise StartupError(
+                f"--max-model-len {text} is not a length; write a number of ids, such as 32768"
+            )
+        lengths[name] = length
+    return lengths
 
 
 def _named(flag: str, what: str, argument: str, names: Sequence[str]) -> tuple[str, str]:
