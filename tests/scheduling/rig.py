@@ -4,9 +4,9 @@ import asyncio
 import math
 import threading
 
-from tokend.scheduling.admission import Admission, Caller
+from tokend.scheduling.admission import Admission
 from tokend.scheduling.batcher import Batcher
-from tokend.scheduling.budget import MemoryBudget
+from tokend.scheduling.call import Caller
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.worker_table import WorkerTable
 from tokend.scheduling.working_memory import WorkingMemory
@@ -46,8 +46,8 @@ class Rig:
     def __init__(self, limits=None, memory=None, **tuning):
         limits, worker_table = limits or Limits(), WorkerTable(1, 1)
         self.metrics = metrics = Metrics(["Upper"], [], worker_table)
-        self.budget = MemoryBudget(limits.max_inflight_bytes, metrics.inflight_bytes.series(0))
-        self.admission = Admission(limits, self.budget, CallLog(metrics, 0, False), None)
+        self.admission = Admission(limits, metrics.inflight_bytes.series(0), CallLog(metrics, 0, False))
+        self.budget = self.admission.budget
         memory = memory or WorkingMemory(0, 1)
         self.batcher = Batcher(self.admission, Tuning(**tuning), memory, metrics, worker_table, 0)
         self.operation = Upper()

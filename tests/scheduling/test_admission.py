@@ -8,7 +8,7 @@ import pytest
 
 from tests.scheduling.rig import LONG, Rig
 from tokend.errors import Cancelled, Expired, RequestError
-from tokend.scheduling.admission import Caller
+from tokend.scheduling.call import Caller
 from tokend.scheduling.limits import MIB, Limits
 from tokend.scheduling.working_memory import WorkingMemory
 
@@ -52,11 +52,14 @@ async def test_any_interleaving(seed):
             callers[index].close()
             callers[index] = Caller(rig.admission)
         elif action < 0.77:
-            callers[index].set_unsent(rng.choice([0, 0, 1000, 5 * MIB]))
+            for reply in list(callers[index].unread):
+                callers[index].release_reply(reply)
+            callers[index].hold_reply(rng.choice([0, 0, 1000, 5 * MIB]), lambda _: None)
         else:
             await asyncio.sleep(rng.choice([0, 0, 0, 0.001]))
     for caller in callers:
-        caller.set_unsent(0)
+        for reply in list(caller.unread):
+            caller.release_reply(reply)
     async with asyncio.timeout(30):
         while rig.budget.held or any(caller.calls for caller in callers):
             await asyncio.sleep(0.001)
@@ -66,7 +69,7 @@ async def test_any_interleaving(seed):
         assert isinstance(outcome, RequestError) or outcome == [name.upper()]
         statuses[outcome.status.name if isinstance(outcome, RequestError) else "OK"] += 1
     assert rig.counted() == statuses and len(statuses) >= 4
-    assert rig.admission.unsent == 0
+    assert rig.admission.unread_replies == 0 and not rig.admission.expiring
 
 
 async def test_a_deadline_ends_a_call_that_is_running():

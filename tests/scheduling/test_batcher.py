@@ -8,11 +8,11 @@ from collections import Counter
 
 import pytest
 
-from tests.scheduling.rig import LONG, Rig
+from tests.scheduling.rig import LONG, Rig, Upper
 from tokend.errors import Cancelled, Expired, OverLimit, Overloaded, RequestError
-from tokend.scheduling.admission import Caller
 from tokend.scheduling.batch import Job
 from tokend.scheduling.batcher import ITEM_BYTES
+from tokend.scheduling.call import Caller
 from tokend.scheduling.fair_queue import FairQueue
 from tokend.scheduling.limits import MIB, Limits
 from tokend.scheduling.worker_table import WorkerTable
@@ -28,7 +28,7 @@ async def test_what_waits_together_runs_together_up_to_the_budget():
     assert rig.budget.held == 0
 
 
-async def test_different_options_never_share_an_engine_call():
+async def test_different_options_never_share_a_backend_call():
     rig = Rig()
     await asyncio.gather(*(rig.submit(item, options=item.isupper()) for item in "aBcD"))
     assert rig.operation.batches == [["a", "c"], ["B", "D"]]
@@ -40,6 +40,17 @@ async def test_a_short_request_passes_long_ones():
     assert await rig.submit("short") == ["SHORT"]
     assert not any(job.done() for job in long_jobs)
     await rig.release(*long_jobs)
+
+
+@pytest.mark.parametrize(("held_size", "size"), [(10, 10), (LONG, LONG), (MIB, LONG)])
+async def test_a_text_passes_a_slow_chat_of_any_size(held_size, size):
+    rig = Rig()
+    held, chats = await rig.hold(held_size), rig.operation
+    rig.operation = Upper()
+    rig.operation.cost_per_byte = 1
+    assert await rig.submit("text", size) == ["TEXT"] and not held.done()
+    chats.release.set()
+    await held
 
 
 async def test_cancelled_and_expired_requests_never_run():
@@ -54,7 +65,7 @@ async def test_cancelled_and_expired_requests_never_run():
     assert rig.budget.held == 0
 
 
-async def test_an_item_that_breaks_the_engine_fails_alone():
+async def test_an_item_that_breaks_the_backend_fails_alone():
     rig = Rig()
     first, [error], last = await asyncio.gather(*map(rig.submit, ["secret", "break", "b"]))
     assert (first, last) == (["SECRET"], ["B"])
@@ -84,9 +95,9 @@ async def test_a_full_lane_refuses_its_heaviest_caller_before_the_upload():
     rig = Rig(Limits(max_queue_bytes=3 * LONG))
     held, queued = await rig.hold(LONG), rig.submit("queued", 5 * LONG // 2)
     with pytest.raises(Overloaded, match="--max-queue-bytes"), rig.caller.open("Upper", {}) as call:
-        call.receive(LONG)
+        call.expect(LONG)
     with Caller(rig.admission).open("Upper", {}) as call:
-        call.receive(LONG)
+        call.expect(LONG)
     assert await rig.release(held, queued) == [["HOLD"], ["QUEUED"]] and rig.budget.held == 0
 
 
@@ -175,9 +186,9 @@ async def test_a_large_request_waits_for_another_workers_and_holds_up_nobody():
 
 async def test_large_requests_wait_while_unread_replies_overflow_the_budget():
     rig = Rig(Limits(max_inflight_bytes=4 * MIB))
-    held, large, slow_reader = await rig.hold(LONG), rig.submit("large", MIB), Caller(rig.admission)
+    held, large, slow_reader = await rig.hold(3 * LONG), rig.submit("large", MIB), Caller(rig.admission)
     ordinary = rig.submit("ordinary", LONG, caller=Caller(rig.admission))
-    slow_reader.set_unsent(5 * MIB)
+    slow_reader.hold_reply(5 * MIB, pytest.fail)
     await rig.release(held, ordinary)
     await asyncio.sleep(0.02)
     assert not large.done()

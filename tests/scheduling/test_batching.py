@@ -1,7 +1,6 @@
 """Scheduling, seen from outside through real connections and the metrics."""
 
 import contextlib
-import re
 import time
 
 import grpc
@@ -43,36 +42,6 @@ def test_separate_clients_share_a_batch():
         assert failed.code() == grpc.StatusCode.INVALID_ARGUMENT and "client" not in failed.details()
         assert server.metric("tokend_batch_size_count") == 1
         assert server.metric("tokend_batch_size_sum") == 8
-
-
-@pytest.fixture(scope="module", params=["library", "auto"])
-def engine_server(request):
-    with Server("--engine", request.param) as server:
-        yield server
-
-
-@pytest.mark.parametrize("direction", ["encode", "decode"])
-def test_the_loop_runs_while_the_engine_does(engine_server, direction):
-    """The loop serves scrapes, so one that sees the batch taken but unfinished ran beside the engine."""
-    # The library holds the GIL to read ids, so it gets long tokens. The kernel is slowest on broken UTF-8.
-    token = "<start_of_turn>" if engine_server.metric("tokend_model_info", engine="library") else "<0xE2>"
-    name, request = {
-        "encode": ("Encode", pb.EncodeRequest(text=LONG_TEXT * 2, options={"count_only": True})),
-        "decode": ("Decode", pb.DecodeRequest(ids=[LIBRARY.token_to_id(token)] * 4_000_000)),
-    }[direction]
-
-    def scrapes_beside_the_engine():
-        future, scrapes = method(connection, name).future(request), 0
-        while not future.done():
-            taken, finished = re.findall(r'_seconds_count{lane="long"} (\S+)', server.get("/metrics")[1])
-            scrapes += taken != finished
-        assert future.exception() is None
-        return scrapes
-
-    server = engine_server
-    with channel(server.address) as connection:
-        # One scrape could slip in before the engine starts and another after it ends, but not three.
-        assert any(scrapes_beside_the_engine() >= 3 for _ in range(30))
 
 
 def test_short_requests_and_health_pass_a_long_prompt(slow_server):

@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import signal
 import ssl
 import stat
 import time
@@ -10,6 +12,7 @@ import trustme
 
 from tests.raw_grpc import call, channel, pb, refusal, stream
 from tests.serving import Server, tokend, wait_until
+from tests.transport.http import calling
 from tokend_client import AsyncClient, InvalidArgument, ModelNotFound, Tls, Unauthenticated, Unavailable
 
 TOKEN = "s3cret-t0ken"
@@ -85,6 +88,29 @@ def test_bearer_token(tmp_path):
         assert server.metric("tokend_requests_total", status="UNAUTHENTICATED") >= 15
         assert tokend("count", "-a", server.address, "a", env={"TOKEND_TOKEN": TOKEN}).stdout == "2\n"
     assert TOKEN[:-1] not in server.output
+
+
+def test_tokens_rotate_and_come_in_either_header(tmp_path):
+    def accepted():
+        found = []
+        for token in ("old", "new"):
+            ways = [{"x-api-key": token}, {"authorization": f"Bearer {token}"}]
+            ways.append({"x-api-key": token, "authorization": "Bearer other"})
+            [status] = {calling.call(server.http, "/v1/models", None, way).status for way in ways}
+            with contextlib.suppress(grpc.RpcError):
+                call(server, "GetInfo", b"", metadata=[("x-api-key", f" {token} ")])
+                found.append(token)
+            assert status == (200 if token in found else 401)
+        return found
+
+    (file := tmp_path / "tokens").write_text("old\n")
+    with Server("--token-file", file) as server:
+        assert accepted() == ["old"]
+        for reloads, tokens in enumerate([["old", "new"], ["new"]], 1):
+            file.write_text("\r\n\r\n".join(tokens))
+            server.process.send_signal(signal.SIGHUP)
+            wait_until(lambda reloads=reloads: server.metric("tokend_reloads_total", result="ok") == reloads)
+            assert accepted() == tokens
 
 
 def test_an_empty_token_is_not_taken_for_none():

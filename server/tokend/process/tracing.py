@@ -51,6 +51,11 @@ def load_exporter() -> "Callable[[], SpanExporter] | None":
     except ImportError:
         logger.warning("traces are off: the OpenTelemetry SDK is not installed; install 'tokend[traces]'")
         return None
+    try:
+        importlib.import_module("opentelemetry.propagate")
+    except ValueError:
+        logger.warning("traces are off: OTEL_PROPAGATORS names an unknown one; install its package")
+        return None
     # These tell of lost spans. The API's loggers stay quiet, since they quote callers' headers.
     for name in ("opentelemetry.sdk", "opentelemetry.exporter"):
         logging.getLogger(name).setLevel(max(logging.WARNING, logger.getEffectiveLevel()))

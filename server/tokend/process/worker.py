@@ -79,13 +79,12 @@ async def _serve(plan: WorkerPlan, worker: int, tracer: "Tracer | None") -> None
         worker,
         escape_content=plan.escape_content,
         log_requests=plan.log_requests,
-        token=plan.token,
         tracer=tracer,
     )
     heartbeat = asyncio.create_task(_beat(service))
     await service.warm_up()
 
-    methods = Methods(service)
+    methods = Methods(service, plan.token)
     grpc_server = await _start_grpc(plan, methods)
     http_servers = [_start_http(plan, service, listener) for listener in plan.listeners.http]
     worker_table.set_warm(worker, True)
@@ -116,7 +115,7 @@ async def _start_grpc(plan: WorkerPlan, methods: Methods) -> Http2Server | Grpci
 
 
 def _start_http(plan: WorkerPlan, service: Service, listener: HttpListener) -> Acceptor:
-    connect = partial(HttpConnection, App(service, listener.monitor_only))
+    connect = partial(HttpConnection, App(service, plan.token, listener.monitor_only))
     tls = plan.tls.http1 if plan.tls and not listener.monitor_only else None
     share = _MONITOR_SHARE if listener.monitor_only else 1
     acceptor = Acceptor(service, connect, tls, plan.lifecycle.http_timeout, share)
@@ -125,7 +124,7 @@ def _start_http(plan: WorkerPlan, service: Service, listener: HttpListener) -> A
 
 
 async def _beat(service: Service) -> None:
-    """The heartbeat, which shows that the event loop runs. It also reports the worker's CPU use."""
+    """The heartbeat, which shows that the event loop and the lanes run. It also reports CPU use."""
     worker_table, supervisor = service.worker_table, os.getppid()
     saturation = service.metrics.saturation.series(service.worker)
     lost_log_lines = service.metrics.lost_log_lines.series(service.worker)
@@ -133,7 +132,8 @@ async def _beat(service: Service) -> None:
     smoothed, last_cpu, last_wall = 0.0, time.process_time(), time.monotonic()
     beats = 0
     while os.getppid() == supervisor:
-        worker_table.beat(service.worker)
+        if not service.batcher.watchdog.is_any_stuck():
+            worker_table.beat(service.worker)
         beats += 1
         lost_log_lines.add(logs.take_lost_lines())
         await asyncio.sleep(_BEAT_SECONDS)

@@ -1,4 +1,4 @@
-"""A request as a job, and the jobs that go to the engine together."""
+"""A request as a job, and the jobs that go to the backend together."""
 
 import logging
 from collections.abc import Callable, Generator, Hashable, Sequence
@@ -48,7 +48,7 @@ class Job(Generic[Result]):
     def __init__(
         self, kind: Kind[Result], items: Sequence[Any], size: int, caller: Hashable, deadline: float
     ) -> None:
-        # The operation and its options. Jobs of one kind can share an engine call.
+        # The operation and its options. Jobs of one kind can share a backend call.
         self.kind = kind
         self.items = items
         self.size = size
@@ -130,7 +130,7 @@ def _results(kind: Kind[Any], items: list[Any], threads: int) -> Sequence[Any]:
         return operation.run(items, options, threads)
     except BaseException:  # A panic in the library is no Exception, and a lane must outlive it.
         if len(items) == 1:
-            logger.exception("the engine failed")
-            return [RequestError("the engine failed on this input, which is a fault in tokend; see its log")]
+            logger.exception("the backend failed")
+            return [RequestError("the backend failed on this input, which is a fault in tokend; see its log")]
     # Whatever broke, only the item that broke it should fail.
     return [_results(kind, [item], 1)[0] for item in items]

@@ -1,22 +1,28 @@
-"""Takes the requests that are waiting together to the engine together.
+"""Takes the requests that are waiting together to the backend together.
 
-There are two lanes, so a short request never waits for a long one. Batches grow with the load, and a lone
-request waits for nothing.
+A request waits only behind its like: there is a lane for short ones, for ordinary ones and for large ones.
+Short and ordinary chats have lanes of their own, since even a small one can take seconds. Batches grow with
+the load, and a lone request waits for nothing.
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+from tokend.errors import RequestError, checked
 from tokend.scheduling.admission import Admission
 from tokend.scheduling.batch import Batch, Job, Operation, Result
-from tokend.scheduling.call import Call
+from tokend.scheduling.call import Call, as_request_error
 from tokend.scheduling.lane import Lane
+from tokend.scheduling.lane_thread import Watchdog
 from tokend.scheduling.limits import Tuning
 from tokend.scheduling.worker_table import WorkerTable
 from tokend.scheduling.working_memory import POLL_SECONDS, WorkingMemory
 from tokend.telemetry.metrics import Metrics
+
+T = TypeVar("T")
 
 # What an item costs beyond its text, so that a flood of empty requests is bounded too.
 ITEM_BYTES = 64
@@ -40,9 +46,14 @@ class Batcher:
     ) -> None:
         self._memory = memory
         self._short_bytes = tuning.short_bytes + ITEM_BYTES
-        self._short = Lane(admission, tuning, metrics, worker_table, worker)
-        self._long = LongLane(admission, tuning, memory, metrics, worker_table, worker)
-        admission.budget.shed, admission.check_queue = self._long.shed, self._check_queue
+        # Each pair has the lane for texts and ids, and then the one for chats.
+        self._short = [Lane(admission.limits, tuning, metrics, worker_table, worker) for _ in range(2)]
+        *self._ordinary, self._large = (
+            LongLane(admission, tuning, memory, metrics, worker_table, worker) for _ in range(3)
+        )
+        self._threads = [lane.thread for lane in (*self._short, *self._ordinary, self._large)]
+        self.watchdog, self.write_reply = Watchdog(self._threads), self._large.write_reply
+        admission.check_queue = self._check_queue
 
     def submit(
         self,
@@ -56,25 +67,27 @@ class Batcher:
         """`memory` is for a request whose size does not tell what it needs."""
         size += ITEM_BYTES * len(items)
         job = self.job_type((operation, options), items, size, call.caller.key, call.deadline)
+        is_chat = operation.cost_per_byte == math.inf
         if size <= self._short_bytes:
             # Bounded by their queue alone, so that large requests cannot shut them out.
-            self._short.admit(job)
+            self._short[is_chat].admit(job)
         else:
             job.memory = operation.memory(size, options) if memory is None else memory
             self._memory.check(job.memory)
-            call.make_room(size)
-            self._long.admit(job)
+            call.hold(size)
+            (self._ordinary[is_chat] if size <= _ORDINARY_BYTES else self._large).admit(job)
         return job
 
     def _check_queue(self, caller: Hashable, size: int) -> None:
         if size > self._short_bytes:
-            self._long.check_bytes(caller, size)
+            for lane in self._ordinary if size <= _ORDINARY_BYTES else [self._large]:
+                lane.check_bytes(caller, size)
 
     async def run_on_every_thread(self, work: Callable[[], None]) -> None:
         work()
-        for lane in (self._short, self._long):
+        for thread in self._threads:
             done = asyncio.get_running_loop().create_future()
-            lane.thread.run(work, done.set_result)
+            thread.run(work, done.set_result, 0)
             await done
 
 
@@ -94,9 +107,33 @@ class LongLane(Lane):
         worker_table: WorkerTable,
         worker: int,
     ) -> None:
-        super().__init__(admission, tuning, metrics, worker_table, worker)
+        super().__init__(admission.limits, tuning, metrics, worker_table, worker)
         self._admission, self._memory = admission, memory
-        self._took_common = False
+        self._took_common = self._took_cores = False
+        self._replies_in_hand = 0
+
+    async def write_reply(self, write: Callable[[], T], size: int) -> T:
+        """Serializes a reply of about `size` bytes on this thread, which takes no large job meanwhile."""
+        written: asyncio.Future[T | RequestError] = self._loop.create_future()
+
+        def attempt() -> T | RequestError:
+            try:
+                return write()
+            except Exception as error:
+                return as_request_error(error)
+
+        def finish(outcome: T | RequestError) -> None:
+            if not written.cancelled():
+                written.set_result(outcome)
+            # After the turn in which the transport is handed the reply, and charges for it.
+            self._loop.call_later(POLL_SECONDS, self._count_reply, -1)
+
+        self._count_reply(1)
+        self.thread.run(attempt, finish, size)
+        return checked(await written)
+
+    def _count_reply(self, change: int) -> None:
+        self._replies_in_hand += change
 
     def _next_jobs(self, batch: Batch) -> Iterable[Job[Any]]:
         return self._queue.pop_while(partial(self._fits, batch), self._must_wait)
@@ -117,13 +154,21 @@ class LongLane(Lane):
         return not self._took_common
 
     def _replies_overflow(self) -> bool:
-        return bool(self._admission.unsent) and self._budget.held > self._budget.limit
+        admission = self._admission
+        admission.budget.drop_stalled()
+        is_over = admission.unread_replies and admission.budget.held > admission.budget.limit
+        return bool(is_over or self._replies_in_hand)
 
     def _threads(self, batch: Batch) -> int:
+        self._took_cores = batch.size > _ORDINARY_BYTES
+        if not self._took_cores:
+            return 1
         return self._worker_table.claim_cores(self._worker, batch.size // _BYTES_PER_CORE)
 
     def _continue(self, ran: bool) -> None:
-        self._worker_table.release_cores(self._worker)
+        if self._took_cores:
+            self._took_cores = False
+            self._worker_table.release_cores(self._worker)
         if self._took_common:
             self._took_common = False
             self._loop.call_later(POLL_SECONDS, self._release_common)

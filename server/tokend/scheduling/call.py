@@ -1,22 +1,21 @@
 """One request, from its headers to its outcome.
 
+A transport makes a `Caller` for each connection, and opens a `Call` for each request.
 A call ends exactly once: its handler returns or raises, its deadline passes, or its caller leaves. Ending
 frees its memory and its place in a queue, counts it, logs it, and hands the outcome to the transport.
 """
 
 import logging
 import math
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Hashable, Mapping
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from tokend.errors import Cancelled, Expired, RequestError, Status
-from tokend.scheduling.budget import Allocation
-from tokend.scheduling.limits import KIB, MIB
+from tokend.scheduling.admission import Admission
+from tokend.scheduling.bound import GiveWay, Holding
+from tokend.scheduling.limits import KIB
 from tokend.telemetry.metrics import NO_MODEL
-
-if TYPE_CHECKING:
-    from tokend.scheduling.admission import Admission, Caller
 
 logger = logging.getLogger(__name__)
 
@@ -24,10 +23,8 @@ Headers = Mapping[bytes, bytes]
 # Gets the handler's result, or a RequestError.
 Respond = Callable[[Any], object]
 
-# Large requests cannot shut out those up to this size.
+# A request up to this size that arrives whole is charged only if it has to wait in a long queue.
 SMALL_BYTES = 64 * KIB
-# A caller with more than this unread is not keeping up, and gets no such favour.
-_UNREAD_BYTES = MIB
 # A caller cancels when its own deadline passes. Ours is later by its rounding, and by the network's jitter.
 _DEADLINE_SLACK_SECONDS, _DEADLINE_SLACK_SHARE = 0.005, 0.02
 
@@ -36,19 +33,20 @@ class Call:
     """Made by `Caller.open`. A transport gives it a handler to `run`, or uses it as a context manager."""
 
     __slots__ = (
-        "_admission", "_allocations", "_awaited", "_handler", "_held", "_respond", "caller", "deadline",
+        "_admission", "_awaited", "_handler", "_holdings", "_request", "_respond", "caller", "deadline",
         "ended", "headers", "is_counted", "method", "model", "size", "started",
     )  # fmt: skip
 
     def __init__(
-        self, admission: "Admission", caller: "Caller", method: str, headers: Headers, respond: Respond | None
+        self, admission: Admission, caller: "Caller", method: str, headers: Headers, respond: Respond | None
     ) -> None:
         self._admission = admission
         self._respond = respond
         self._handler: Coroutine[Any, None, object] | None = None
         self._awaited: Any = None
-        self._allocations: tuple[Allocation, ...] = ()
-        self._held = self.size = 0
+        self._holdings: tuple[Holding, ...] = ()
+        self._request: Holding | None = None
+        self.size = 0
         self.caller = caller
         self.method = method
         self.headers = headers
@@ -68,6 +66,7 @@ class Call:
 
     def expire_after(self, seconds: float) -> None:
         self.deadline = deadline = self.started + seconds
+        self._admission.expiring[self] = None
         if deadline < self._admission.next_deadline:
             self._admission.wake_at(deadline)
 
@@ -76,28 +75,41 @@ class Call:
         if size > self._admission.limits.max_request_bytes:
             self._admission.limits.check("max_request_bytes", size, "a request of {} bytes")
 
+    def expect(self, size: int) -> None:
+        """Raises if a request that declares this size is sure to be refused. It reserves nothing."""
+        self.check_size(size)
+        if size > SMALL_BYTES:  # Reading it only to refuse it would slow the accepted ones.
+            self._admission.check_queue(self.caller.key, size)
+
     def receive(self, size: int, is_whole: bool = False) -> None:
-        """Admits a request of `size` bytes in all, or raises. `is_whole` if they have already arrived."""
+        """Admits the `size` bytes of the request that have arrived so far, or raises."""
         if size > self._admission.limits.max_request_bytes:
             self.check_size(size)
         self.size = size
-        if is_whole and size <= SMALL_BYTES and self.caller.unsent < _UNREAD_BYTES:
+        if is_whole and size <= SMALL_BYTES and self._request is None and not self.caller.unread:
             return  # It goes straight to a queue, which bounds it.
-        if size > SMALL_BYTES and not is_whole:  # Reading it only to refuse it would slow the accepted ones.
-            self._admission.check_queue(self.caller.key, size)
-        budget = self._admission.budget
-        self.make_room(size - self._held, budget.limit // 4 if size <= SMALL_BYTES else 0)
-        budget.add(size - self._held)
-        self._held = size
+        request = self._request or self.hold(0)
+        request.reserve(more := size - request.size)
+        if is_whole:
+            request.end_transfer()
+        else:
+            request.transfer(more)
 
-    def make_room(self, size: int, headroom: int = 0) -> None:
-        """What the call already holds does not count against it, so a request that is alone always fits."""
-        self._admission.budget.make_room(size, self.caller.key, headroom + self._held)
+    def hold(self, more: int) -> Holding:
+        """Charges for more of the request, such as its parsed copy, or raises."""
+        if self._request is None:
+            self._request = self.allocate(is_message=True)
+        if more:
+            self._request.reserve(more)
+        return self._request
 
-    def allocate(self) -> Allocation:
-        allocation = Allocation(self._admission.budget, self.caller.key)
-        self._allocations += (allocation,)
-        return allocation
+    def allocate(self, is_message: bool = False) -> Holding:
+        """Bytes in flight that last as long as the call, which fails if they have to give way."""
+        holding = Holding(self._admission.budget, self.caller.key, self.fail, is_message)
+        self._holdings += (holding,)
+        if self.ended:
+            holding.free()
+        return holding
 
     def child(self, respond: Respond | None = None) -> "Call":
         """One request of a stream."""
@@ -118,7 +130,8 @@ class Call:
         try:
             self._awaited = awaited = handler.send(None)
         except StopIteration as returned:
-            self._end(Status.OK, returned.value)
+            if not self.ended:
+                self._end(Status.OK, returned.value)
         except Exception as error:
             self.fail(error)
         else:
@@ -161,14 +174,50 @@ class Call:
             self._awaited.cancel()
             self._awaited = None
             handler.close()
-        if self._held:
-            self._admission.budget.add(-self._held)
-        for allocation in self._allocations:
-            allocation.free()
+        if self.deadline < math.inf:
+            del self._admission.expiring[self]
+        for holding in self._holdings:
+            holding.free()
         if self.is_counted:
             self._admission.log.record(self, status)
         if respond is not None:
             respond(outcome)
+
+
+class Caller:
+    """The unit of the fair share. Closing it cancels its calls and frees all that it holds."""
+
+    __slots__ = ("_admission", "calls", "key", "unread")
+
+    def __init__(self, admission: Admission, key: Hashable = None) -> None:
+        """Callers with the same `key` have one share between them."""
+        self._admission = admission
+        self.key: Hashable = id(self) if key is None else key
+        self.calls: dict[Call, None] = {}
+        self.unread: set[Holding] = set()
+
+    def open(self, method: str, headers: Headers, respond: Respond | None = None) -> Call:
+        """With no `method`, as for health, it is not counted."""
+        return Call(self._admission, self, method, headers, respond)
+
+    def hold_reply(self, size: int, give_way: GiveWay) -> Holding:
+        """Charges for a reply that has to wait for the caller to read, until `release_reply`."""
+        self.unread.add(reply := Holding(self._admission.budget, self.key, give_way, is_message=True))
+        self._admission.unread_replies += 1
+        reply.resize(size)
+        return reply
+
+    def release_reply(self, reply: Holding) -> None:
+        if reply in self.unread:
+            self.unread.remove(reply)
+            self._admission.unread_replies -= 1
+            reply.free()
+
+    def close(self) -> None:
+        for call in list(self.calls):
+            call.cancel()
+        for reply in list(self.unread):
+            self.release_reply(reply)
 
 
 def as_request_error(error: BaseException) -> RequestError:

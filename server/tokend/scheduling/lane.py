@@ -8,17 +8,19 @@ from time import monotonic
 from typing import Any
 
 from tokend.errors import Expired, Overloaded, RequestError
-from tokend.scheduling.admission import Admission
 from tokend.scheduling.batch import Batch, Job
 from tokend.scheduling.fair_queue import FairQueue
 from tokend.scheduling.lane_thread import LaneThread
-from tokend.scheduling.limits import Tuning
+from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.worker_table import WorkerTable
 from tokend.telemetry.metrics import Metrics
+from tokend.text.prompts.renderers.template.jinja.limits import MAX_CPU_SECONDS
 
 # For a moving average of seconds per byte. The prior keeps one slow, tiny batch from setting it.
 _DECAY = 0.95
 _PRIOR_BYTES = 256 << 10
+# A chat may be rendered several times, each under the limit of a template.
+_SECONDS_PER_CHAT = 6 * MAX_CPU_SECONDS
 
 
 class Lane:
@@ -26,9 +28,9 @@ class Lane:
     niceness = 0
 
     def __init__(
-        self, admission: Admission, tuning: Tuning, metrics: Metrics, worker_table: WorkerTable, worker: int
+        self, limits: Limits, tuning: Tuning, metrics: Metrics, worker_table: WorkerTable, worker: int
     ) -> None:
-        self._limits, self._tuning, self._budget = admission.limits, tuning, admission.budget
+        self._limits, self._tuning = limits, tuning
         self._worker_table, self._worker = worker_table, worker
         self._loop = asyncio.get_running_loop()
         self.thread = LaneThread(self.name, self.niceness)
@@ -41,7 +43,7 @@ class Lane:
         self._timer: asyncio.TimerHandle | None = None
         self._queued_gauge = metrics.queued_bytes.series(worker, self.name)
         self._queue_wait = metrics.queue_wait.series(worker, self.name)
-        self._engine_time = metrics.engine_time.series(worker, self.name)
+        self._backend_time = metrics.engine_time.series(worker, self.name)
         self._batch_size = metrics.batch_size.series(worker, self.name)
 
     def admit(self, job: Job[Any]) -> None:
@@ -53,23 +55,13 @@ class Lane:
             self._check_room(job)
         job.withdraw = self._withdraw
         queue.push(job)
-        self._budget.add(job.size)
-        self._queued_gauge.set(queue.size)
+        self._queued_gauge.add(job.size)
         if not self._busy:
             self._busy = True
             self._schedule()
         elif self._timer is not None and queue.size >= self._tuning.batch_bytes:
             self._timer.cancel()
             self._schedule()
-
-    def shed(self, caller: Hashable, size: int) -> bool:
-        """Refuses the newest job of whoever has most queued, unless that would be `caller`."""
-        flow = self._queue.heaviest(above=self._queue.size_of(caller) + size)
-        if flow is not None:
-            self._withdraw(job := flow.newest)
-            state = "is full, and this caller has the most in it"
-            self._fail(job, self._full(state, "--max-queue-bytes and --max-inflight-bytes"))
-        return flow is not None
 
     def check_bytes(self, caller: Hashable, size: int) -> bool:
         """Whether another caller must give way first. Raises if the queue is full and none has to."""
@@ -88,7 +80,10 @@ class Lane:
             if not queue.heaviest(size) or queue.served_with(size) * self._ms_per_byte > limits.max_queue_ms:
                 raise self._full(f"is more than {limits.max_queue_ms} ms behind", "--max-queue-ms")
         while self.check_bytes(job.caller, job.size):
-            self.shed(job.caller, job.size)
+            heaviest = queue.heaviest(above=0)
+            assert heaviest is not None
+            self._withdraw(shed := heaviest.newest)
+            self._fail(shed, self._full("is full, and this caller has the most in it", "--max-queue-bytes"))
 
     def _full(self, state: str, flag: str) -> Overloaded:
         return Overloaded(
@@ -98,8 +93,7 @@ class Lane:
 
     def _withdraw(self, job: Job[Any]) -> None:
         if self._queue.remove(job):
-            self._queued_gauge.set(self._queue.size)
-            self._budget.add(-job.size)
+            self._queued_gauge.add(-job.size)
 
     def _fail(self, job: Job[Any], error: RequestError) -> None:
         """Not at once, since its handler could come back to this lane in the middle of a change."""
@@ -116,19 +110,21 @@ class Lane:
     def _start_batch(self) -> None:
         self._timer = None
         now, batch, observe_wait = monotonic(), Batch(), self._queue_wait.observe
+        queued = self._queue.size
         for job in self._next_jobs(batch):
             if job.deadline < now:
-                self._budget.add(-job.size)
                 self._fail(job, Expired("the deadline passed in the queue; allow more time"))
             else:
                 batch.add(job)
                 observe_wait(now - job.queued_at)
-        self._queued_gauge.set(self._queue.size)
+        self._queued_gauge.add(self._queue.size - queued)
         self._worker_table.mark_active(self._worker, now)
         if batch.cost <= self._tuning.inline_bytes:
             self._finish_batch(batch, batch.run(1))
         else:
-            self.thread.run(partial(batch.run, self._threads(batch)), partial(self._finish_batch, batch))
+            work, then = partial(batch.run, self._threads(batch)), partial(self._finish_batch, batch)
+            rendering = _SECONDS_PER_CHAT * batch.count if batch.cost == math.inf else 0
+            self.thread.run(work, then, batch.size, rendering)
 
     def _next_jobs(self, batch: Batch) -> Iterable[Job[Any]]:
         if self._queue.size <= self._tuning.batch_bytes:
@@ -142,14 +138,13 @@ class Lane:
         return 1
 
     def _finish_batch(self, batch: Batch, seconds: float) -> None:
-        self._budget.add(-batch.size)
         if batch.count:
             self._recent_seconds = self._recent_seconds * _DECAY + seconds
             self._recent_bytes = self._recent_bytes * _DECAY + batch.size
             self._ms_per_byte = 1000 * self._recent_seconds / (self._recent_bytes + _PRIOR_BYTES)
             in_time = self._limits.max_queue_ms / self._ms_per_byte if self._ms_per_byte else math.inf
             self._full_bytes = min(self._limits.max_queue_bytes, in_time)
-            self._engine_time.observe(seconds)
+            self._backend_time.observe(seconds)
             self._batch_size.observe(batch.count)
         self._continue(ran=bool(batch.count))
         batch.answer()

@@ -34,7 +34,7 @@ class Limits:
     max_streams: int = flag(1024, "gRPC streams per worker.")
     max_sequences: int = flag(16384, "Sequences per decode stream.")
     max_inflight_bytes: int = flag(256 * MIB, "A worker's bodies, queued work, sequences and unread replies.")
-    max_working_bytes: int = flag(0, "Memory of all running engines; 0: unlimited.", 0)
+    max_working_bytes: int = flag(0, "Memory of all running backends; 0: unlimited.", 0)
     max_queue_bytes: int = flag(64 * MIB, "Work waiting per worker and lane.")
     max_queue_ms: int = flag(2000, "Refuse work that would wait longer.")
 
@@ -50,7 +50,7 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class Tuning:
-    batch_bytes: int = flag(256 * KIB, "Work per engine call; 0: no batching.", 0)
+    batch_bytes: int = flag(256 * KIB, "Work per backend call; 0: no batching.", 0)
     batch_wait_ms: float = flag(0.0, "An idle lane's wait for more work.", 0)
     short_bytes: int = flag(16 * KIB, "Largest request of the short lane.", 0)
     inline_bytes: int = flag(32 * KIB, "Largest batch run on the event loop.", 0)

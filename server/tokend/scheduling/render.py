@@ -14,6 +14,10 @@ from tokend.text.tasks import Encoded, EncodeOptions
 
 # A job's one result: a lone text's ids, or those of each prompt of any other body.
 Rendered = Encoded | list[Encoded] | RequestError
+# A reply of more bytes than this is written off the event loop.
+LARGE_REPLY_BYTES = 1 << 20
+# What writing a prompt costs beyond its ids, and a token beyond its id, in bytes of ids.
+_PROMPT_BYTES, _TOKEN_BYTES = 512, 16
 _MAY_HAVE_PROMPT = (OnePrompt, Tokenize)
 
 
@@ -42,6 +46,11 @@ def prompts_of(result: Rendered) -> Sequence[Encoded]:
         if not prompt.count and not prompt.truncated:
             raise BadField("prompt", "gives no ids; send some text")
     return prompts
+
+
+def reply_size(encoded: Encoded) -> int:
+    size = _PROMPT_BYTES + len(encoded.ids) + len(encoded.offsets) + len(encoded.text)
+    return size + _TOKEN_BYTES * len(encoded.tokens) if encoded.tokens else size
 
 
 async def detokenize(service: Service, call: Call, served: ServedModel, body: Detokenize) -> bytes:

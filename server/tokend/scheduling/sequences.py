@@ -59,7 +59,7 @@ class Update:
 
 
 @dataclass(slots=True)
-class _Account:
+class _Usage:
     size: int
     unknown_ids: int
     # The most that a step can cost beyond its ids: it may let go of a whole stop string that nearly matched.
@@ -73,7 +73,7 @@ class SequenceTable:
         self._limits, self._detokenizer = service.limits, served.detokenizer
         self._memory = stream.allocate()
         self._open: dict[int, Generation] = {}
-        self._accounts: dict[int, _Account] = {}
+        self._usages: dict[int, _Usage] = {}
         self._updates: dict[int, Update] = {}
         self._work = self._stop_work = 0
         metrics, worker, model = service.metrics, service.worker, served.model.name
@@ -92,20 +92,23 @@ class SequenceTable:
             await self._spend(_ITEM_WORK + len(prefill.ids))
             await self._prefill(*prefill)
         texts = await self._step(step.numbers, step.ids, step.counts)
-        self._finish(step.finishing)
+        await self._finish(step.finishing)
         return texts, self._take_updates()
 
     def close(self) -> None:
         for number in list(self._open):
             self._free(number)
 
+    def check_length(self, items: int) -> None:
+        """For each list of a step. A transport checks its opens and prefills, before it builds them."""
+        if items > _ALWAYS_ALLOWED:
+            self._limits.check("max_batch_items", items, "a step of {} sequences")
+
     def _check(self, step: Step) -> None:
         numbers, ids, counts = step.numbers, step.ids, step.counts
         prompt_ids = sum([len(prefill.ids) for prefill in step.prefills])
         self._limits.check("max_decode_ids", len(ids) + prompt_ids, "a step of {} ids")
-        items = max(len(step.opens), len(step.prefills), len(numbers), len(step.finishing))
-        if items > _ALWAYS_ALLOWED:
-            self._limits.check("max_batch_items", items, "a step of {} sequences")
+        self.check_length(max(len(numbers), len(step.finishing)))
         if (counts and len(counts) != len(numbers)) or (sum(counts) if counts else len(numbers)) != len(ids):
             raise InvalidInput(
                 f"a step has {len(numbers)} sequences, {len(ids)} ids and {len(counts)} id_counts, "
@@ -142,7 +145,7 @@ class SequenceTable:
             return
         self._open[number] = sequence
         stop_work = sum([len(stop) for stop in stop_strings if len(stop) > _SHORT_STOP]) // _ITEM_WORK
-        self._accounts[number] = _Account(size, sequence.unknown_ids, stop_work)
+        self._usages[number] = _Usage(size, sequence.unknown_ids, stop_work)
         self._stop_work += stop_work
         self._updates[number] = Update(sequence)
         self._gauge.add()
@@ -178,8 +181,9 @@ class SequenceTable:
                 return texts
         return await self._step_one_by_one(numbers, ids, counts or [1] * len(numbers))
 
-    def _finish(self, numbers: Iterable[int]) -> None:
+    async def _finish(self, numbers: Iterable[int]) -> None:
         for number in numbers:
+            await self._spend(_ITEM_WORK)
             update = self._update(number)
             if update.sequence is not None and number in self._open:
                 update.flushed = update.sequence.finish()
@@ -199,7 +203,7 @@ class SequenceTable:
             sequence = self._update(number).sequence
             texts.append(await _in_parts(sequence.step, ids[start : start + count]) if sequence else "")
             start += count
-            await self._spend(count + 1 + (self._accounts[number].stop_work if sequence else 0))
+            await self._spend(count + 1 + (self._usages[number].stop_work if sequence else 0))
         return texts
 
     def _update(self, number: int) -> Update:
@@ -211,17 +215,17 @@ class SequenceTable:
         return update
 
     def _count_unknown_ids(self, number: int) -> None:
-        account, total = self._accounts[number], self._open[number].unknown_ids
-        self._unknown_ids.add(total - account.unknown_ids)
-        account.unknown_ids = total
+        usage, total = self._usages[number], self._open[number].unknown_ids
+        self._unknown_ids.add(total - usage.unknown_ids)
+        usage.unknown_ids = total
 
     def _free(self, number: int) -> None:
         if number in self._open:
             self._count_unknown_ids(number)
             del self._open[number]
-            account = self._accounts.pop(number)
-            self._memory.resize(self._memory.size - account.size)
-            self._stop_work -= account.stop_work
+            usage = self._usages.pop(number)
+            self._memory.resize(self._memory.size - usage.size)
+            self._stop_work -= usage.stop_work
             self._gauge.add(-1)
 
 

@@ -3,16 +3,17 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tokend.errors import InvalidInput, OtherFingerprint, RequestError, UnknownModel
-from tokend.scheduling.admission import Admission, TokenCheck
+from tokend.scheduling.admission import Admission
 from tokend.scheduling.batch import Job, Operation, Result
 from tokend.scheduling.batcher import Batcher
-from tokend.scheduling.budget import MemoryBudget
 from tokend.scheduling.call import Call
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.operations import DecodeSequences, EncodeChats, EncodeRequests, EncodeTexts
+from tokend.scheduling.traced_job import TracedBatcher
 from tokend.scheduling.worker_table import WorkerTable
 from tokend.scheduling.working_memory import WorkingMemory
 from tokend.telemetry.call_log import CallLog
@@ -45,6 +46,7 @@ class Catalog:
         self.limits, self.tuning, self.worker_table = limits, tuning, worker_table
         self.metrics = Metrics(methods, models, worker_table)
         self.working_memory = WorkingMemory(limits.max_working_bytes, worker_table.workers)
+        self._parts: dict[int, tuple[ChatEncoder, RequestEncoder, Detokenizer]] = {}
         self._set_models(models)
 
     def with_models(self, models: Sequence[Model]) -> "Catalog":
@@ -54,19 +56,21 @@ class Catalog:
         return catalog
 
     def _set_models(self, models: Sequence[Model]) -> None:
-        self.models, limits = models, self.limits
+        """A model that is the same object as before keeps what was built for it."""
+        self._parts = {id(model): self._parts.get(id(model)) or self._build(model) for model in models}
+        self.models, parts = models, [self._parts[id(model)] for model in models]
+        self.chat_encoders = [chats for chats, _, _ in parts]
+        self.request_encoders = [requests for _, requests, _ in parts]
+        self.detokenizers = [detokenizer for _, _, detokenizer in parts]
+
+    def _build(self, model: Model) -> tuple[ChatEncoder, RequestEncoder, Detokenizer]:
+        limits = self.limits
         json_limits = JsonLimits(limits.max_json_depth, limits.max_json_values)
         image_limits = ImageLimits(
             limits.max_images, limits.max_image_bytes, limits.max_image_pixels, limits.max_image_tokens
         )
-        self.chat_encoders = [
-            ChatEncoder(model, limits.max_render_bytes, json_limits, image_limits) for model in models
-        ]
-        self.request_encoders = [
-            RequestEncoder(model, chats, limits)
-            for model, chats in zip(models, self.chat_encoders, strict=True)
-        ]
-        self.detokenizers = [Detokenizer(model) for model in models]
+        chats = ChatEncoder(model, limits.max_render_bytes, json_limits, image_limits)
+        return chats, RequestEncoder(model, chats, limits), Detokenizer(model)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +95,6 @@ class Service:
         *,
         escape_content: bool = False,
         log_requests: bool = False,
-        token: TokenCheck | None = None,
         tracer: "Tracer | None" = None,
     ) -> None:
         self.models, self.limits, self.worker_table = catalog.models, catalog.limits, catalog.worker_table
@@ -99,9 +102,9 @@ class Service:
         self.worker = worker
         self.escape_content = escape_content
         self.draining = False
-        budget = MemoryBudget(self.limits.max_inflight_bytes, metrics.inflight_bytes.series(worker))
-        self.admission = Admission(self.limits, budget, CallLog(metrics, worker, log_requests, tracer), token)
-        self.batcher: Batcher = (tracer.batcher_type if tracer else Batcher)(
+        log = CallLog(metrics, worker, log_requests, tracer.record if tracer else None)
+        self.admission = Admission(self.limits, metrics.inflight_bytes.series(worker), log)
+        self.batcher: Batcher = (partial(TracedBatcher, tracer.jobs) if tracer else Batcher)(
             self.admission, catalog.tuning, catalog.working_memory, metrics, self.worker_table, worker
         )
         self._served: dict[str, ServedModel] = {}
@@ -201,7 +204,7 @@ class Service:
         return self.batcher.submit(call, served.sequences, skip_special_tokens, sequences, size)
 
     async def warm_up(self) -> None:
-        """Starts both lanes' threads and touches every engine, so that no caller pays for it."""
+        """Runs every backend on every lane's thread, so that no caller pays for it."""
 
         def encode_a_little() -> None:
             for model in self.models:

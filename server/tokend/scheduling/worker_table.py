@@ -3,7 +3,7 @@
 import secrets
 import time
 
-from tokend.scheduling.shared_table import shared_rows
+from tokend.telemetry.shared_table import shared_rows
 
 _WARM, _BEATS, _CORES, _ACTIVE_AT = range(4)
 _STARTED, _UNREACHABLE = range(2)

@@ -1,4 +1,4 @@
-"""The memory that engines take while they run, which can be a hundred times the size of their input.
+"""The memory that backends take while they run, which can be a hundred times the size of their input.
 
 Each worker has a part of --max-working-bytes to itself. Half is kept in common, for one large request at a
 time in the whole server, so that the largest request does not shrink with every further worker.

@@ -8,8 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tokend.errors import Status
-from tokend.scheduling.worker_table import WorkerTable
-from tokend.telemetry.series import Family
+from tokend.telemetry.series import Family, Workers
 from tokend.text.model import Model
 
 # The model label of a request that named no known model, or failed before naming one.
@@ -29,7 +28,7 @@ _counter, _gauge, _histogram = (
 class Metrics(Collector):
     """Created before the first fork. Each process writes its own row; any can render the totals."""
 
-    def __init__(self, methods: Sequence[str], models: Sequence[Model], worker_table: WorkerTable) -> None:
+    def __init__(self, methods: Sequence[str], models: Sequence[Model], worker_table: Workers) -> None:
         self.set_models(models)
         self._worker_table = worker_table
         model = {"model": [model.name for model in models]}
@@ -56,12 +55,14 @@ class Metrics(Collector):
         self.truncations = _counter("tokend_truncations", "Prompts truncated.", model)
         self.text_bytes = _counter("tokend_text_bytes", "UTF-8 encoded, or from unary decodes.", work)
         self.unknown_ids = _counter("tokend_unknown_ids", "Streamed ids outside the vocabulary.", model)
-        self.queued_bytes = _gauge("tokend_queued_bytes", "Work waiting for the engine.", lane)
+        self.queued_bytes = _gauge("tokend_queued_bytes", "Work waiting for a backend.", lane)
         self.inflight_bytes = _gauge("tokend_inflight_bytes", "Held for callers.")
         self.streams = _gauge("tokend_open_streams", "Open gRPC streams.")
         self.sequences = _gauge("tokend_open_sequences", "Open decode sequences.")
         self.saturation = _gauge("tokend_saturation", "Recent CPU use, 0 to 1. Scale on this.")
-        self.restarts = _counter("tokend_worker_restarts", "Workers replaced: dead, frozen or bloated.")
+        self.restarts = _counter(
+            "tokend_worker_restarts", "Workers replaced: dead, frozen or over their memory limit."
+        )
         self.reloads = _counter("tokend_reloads", "Reloads, by ok or failed.", {"result": ["ok", "failed"]})
         self.reload_failed = _gauge("tokend_reload_failed", "1 if the last reload failed: old files serve.")
         self.lost_log_lines = _counter("tokend_lost_log_lines", "Dropped: standard error was full.")

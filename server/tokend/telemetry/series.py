@@ -10,12 +10,24 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, product
-from typing import Literal
+from typing import Literal, Protocol
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from tokend.scheduling.shared_table import shared_rows
-from tokend.scheduling.worker_table import WorkerTable
+from tokend.telemetry.shared_table import shared_rows
+
+
+class Workers(Protocol):
+    """Which row each process writes."""
+
+    workers: int
+    rows: int
+
+    def own_row(self, worker: int) -> int: ...
+
+    def rows_of(self, worker: int) -> tuple[int, int]: ...
+
+    def warm_workers(self) -> list[int]: ...
 
 
 class Series:
@@ -47,7 +59,7 @@ class Family:
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
     bounds: Sequence[float] = ()
 
-    def allocate(self, worker_table: WorkerTable) -> None:
+    def allocate(self, worker_table: Workers) -> None:
         self._worker_table = worker_table
         self._width = len(self.bounds) + 2 if self.kind == "histogram" else 1
         self._starts = {values: n * self._width for n, values in enumerate(product(*self.labels.values()))}

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import cast
 
-from tokend.scheduling.admission import Caller
+from tokend.scheduling.call import Caller
 from tokend.scheduling.limits import KIB
 from tokend.scheduling.service import Service
 
@@ -19,6 +19,8 @@ MAX_HEADER_BYTES = 64 * KIB
 MAX_HEADERS = 256
 # What goes to a transport at once. It takes no more until the peer has read most of it.
 WRITE_BYTES = 256 * KIB
+# A peer that reads as fast as it is written to never pauses the transport, and must not keep the loop.
+WRITES_PER_TURN = 8
 # At capacity, a peer that has kept the worker waiting this long may lose its connection.
 _STALLED_SECONDS = 0.5
 _ACCEPT_PAUSE_SECONDS = 0.1

@@ -7,32 +7,40 @@ from collections.abc import Callable
 from tokend.errors import InvalidInput
 from tokend.scheduling.limits import KIB
 
-_SLICE_BYTES = 256 * KIB
+# The input is sliced too, because zlib copies whatever it has not consumed, after every member.
+_INPUT_BYTES, _OUTPUT_BYTES = 16 * KIB, 256 * KIB
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 async def inflate(data: bytes, admit: Callable[[int], object]) -> bytes:
-    """`admit` is told the size so far, and raises to stop."""
-    inflater, parts, size = zlib.decompressobj(_GZIP_OR_ZLIB), [], 0
-    # The input is sliced too, because zlib copies whatever it has not yet consumed.
-    for start in range(0, len(data), _SLICE_BYTES):
-        pending = data[start : start + _SLICE_BYTES]
-        while True:
+    """`admit` is told the size so far, and raises to stop. A gzip file may have several members."""
+    inflater, size = zlib.decompressobj(_GZIP_OR_ZLIB), 0
+    parts: list[bytes] = []
+    for start in range(0, len(data), _INPUT_BYTES):
+        pending, may_have_more, size_at_turn = data[start : start + _INPUT_BYTES], False, size
+        if start:
+            await asyncio.sleep(0)
+        while pending or may_have_more:
+            if inflater.eof:
+                inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
             try:
-                parts.append(inflater.decompress(pending, _SLICE_BYTES))
+                part = inflater.decompress(pending, _OUTPUT_BYTES)
             except zlib.error as error:
                 raise _damaged(str(error)) from None
-            if inflater.unused_data:
-                raise _damaged("more data follows its end")
-            admit(size := size + len(parts[-1]))
-            if len(parts[-1]) < _SLICE_BYTES:
-                break
-            pending = inflater.unconsumed_tail
-            await asyncio.sleep(0)
+            if part:
+                admit(size := size + len(part))
+                if parts and len(parts[-1]) + len(part) < KIB:  # Tiny members must not each cost an object.
+                    part = parts.pop() + part
+                parts.append(part)
+            pending = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            may_have_more = len(part) == _OUTPUT_BYTES and not inflater.eof
+            if size - size_at_turn >= _OUTPUT_BYTES:
+                size_at_turn = size
+                await asyncio.sleep(0)
     if not inflater.eof:
         raise _damaged("it ends early")
     return b"".join(parts)
 
 
 def _damaged(fault: str) -> InvalidInput:
-    return InvalidInput(f"the request is not one gzip or zlib stream ({fault}); check its encoding header")
+    return InvalidInput(f"the request is not valid gzip or zlib ({fault}); check its encoding header")

@@ -5,6 +5,7 @@ import gzip
 import http.client
 import json
 import os
+import random
 import resource
 import select
 import signal
@@ -13,6 +14,7 @@ import threading
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 
 import pytest
@@ -123,21 +125,38 @@ def test_a_declared_size_is_refused_before_the_body(small):
 
 def test_bad_compression(small):
     good = gzip.compress(padded(100))
-    for body in (b"plain", good[:-4], good + good):
+    for body in (b"plain", good[:-4], good + b"more"):
         reply = call(small.http, "/tokenize", body, {"content-encoding": "gzip"})
         assert "gzip" in error_of(reply)["message"]
     assert "gzip" in error_of(call(small.http, "/tokenize", good, {"content-encoding": "br"}), 415)["message"]
 
 
-def test_unfinished_bodies_fill_the_budget_but_shut_out_no_small_one(small):
-    with connect(small.http) as one, connect(small.http) as other:
-        for sock in (one, other):
-            sock.sendall(request("/tokenize", padded(MIB))[:-1])
-        wait_until(lambda: held(small) == 2 * MIB - 2)
-        refused = call(small.http, "/tokenize", padded(200_000))
-        assert "--max-inflight-bytes" in error_of(refused, 429)["message"] and refused.headers["retry-after"]
-        assert call(small.http, "/tokenize", SHORT).status == 200
-    wait_until(lambda: held(small) == 0)
+@pytest.mark.parametrize("seed", range(5))
+def test_gzip_of_several_members(small, seed):
+    rng, body = random.Random(seed), json.dumps({"prompt": "1" * 900_000}).encode()
+    cuts = sorted(rng.choice([0, 256 << 10, rng.randrange(len(body))]) for _ in range(4**seed))
+    pieces = [body[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    data = b"".join(gzip.compress(piece, rng.choice([1, 9])) for piece in pieces)
+    assert call(small.http, "/tokenize", data, {"content-encoding": "gzip"}).value["count"] == 900_001
+
+
+def test_a_body_in_tiny_chunks(small):
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in padded(200_000))
+    data = head("/tokenize", {"transfer-encoding": "chunked"}) + chunks + b"0\r\n\r\n"
+    assert exchange(small, data).value["count"] == 2
+
+
+def test_a_trailing_slash_and_the_date(small):
+    for reply in (call(small.http, "/tokenize/", SHORT), call(small.http, "/healthz/?a=b")):
+        assert reply.status == 200
+        assert abs(parsedate_to_datetime(reply.headers["date"]).timestamp() - time.time()) < 60
+
+
+@pytest.mark.parametrize(("version", "first"), [(b"1.1", b"100"), (b"1.0", b"200")])
+def test_only_http_1_1_is_told_to_continue(small, version, first):
+    with connect(small.http) as sock:
+        sock.sendall(request("/tokenize", SHORT, {"expect": "100-continue"}).replace(b"1.1", version, 1))
+        assert sock.recv(12) == b"HTTP/1.1 " + first
 
 
 def test_an_unread_reply_is_counted_until_it_is_read(small):
@@ -272,7 +291,7 @@ def test_logs_have_the_callers_ids_and_none_of_its_text(guarded, pki):
     assert SECRET not in guarded.output and TOKEN not in guarded.output
 
 
-def test_a_drain_finishes_requests_and_waits_for_no_idle_caller(pki):
+def test_a_drain_finishes_requests_and_tells_an_idle_caller_in_its_next_reply(pki):
     tls, data = pki[1](), request("/tokenize", SHORT)
     with (
         serving(*pki[0], "--drain-timeout", 100) as server,
@@ -284,13 +303,24 @@ def test_a_drain_finishes_requests_and_waits_for_no_idle_caller(pki):
         reading.sendall(request("/tokenize", WIDE))
         wait_until(lambda: held(server) > 4 * MIB)
         server.process.send_signal(signal.SIGTERM)
-        assert select.select([idle], [], [], 10)[0]
-        time.sleep(0.6)
-        sending.sendall(data[-1:])
-        reply = read_reply(sending)
-        assert (reply.status, reply.headers["connection"]) == (200, "close")
+        time.sleep(1)
         assert len(read_reply(reading).value["tokens"]) == 900_001
+        time.sleep(2)
+        for sock, rest in ((sending, data[-1:]), (idle, data), (reading, data)):
+            sock.sendall(rest)
+            reply = read_reply(sock)
+            assert (reply.status, reply.headers["connection"]) == (200, "close")
         assert server.process.wait(20) == 0
+
+
+def test_a_drain_answers_every_pipelined_request_and_outlasts_a_silent_caller():
+    flags = ["--batch-wait-ms", 1000, "--drain-timeout", 100]
+    with serving(*flags) as server, connect(server.http) as sock, connect(server.http) as silent:
+        sock.sendall(request("/tokenize", SHORT) * 10)
+        server.process.send_signal(signal.SIGTERM)
+        replies = read_to_end(sock)
+        assert (replies.count(b"200 OK"), replies.count(b"connection: close")) == (10, 1)
+        assert read_to_end(silent) == b"" and server.process.wait(20) == 0
 
 
 def test_workers_leave_a_shared_unix_socket_without_dropping_a_request(tmp_path_factory):

@@ -119,7 +119,7 @@ def test_truncation_and_offsets(http):
     whole = render()
     assert whole["token_ids"] == ids("1 2 3 é")
     assert whole["token_offsets"][:2] == [[0, 0], [0, 1]] and whole["token_offsets"][-1][1] == 7
-    for side, kept in [(None, [0, -2, -1]), ("left", [-3, -2, -1]), ("right", [0, 1, 2])]:
+    for side, kept in [(None, [0, -2, -1]), ("left", [0, -2, -1]), ("right", [0, 1, 2])]:
         cut = render(truncate_prompt_tokens=3, truncation_side=side)
         for field in ("token_ids", "token_offsets"):
             assert cut[field] == [whole[field][index] for index in kept]

@@ -188,28 +188,21 @@ def test_what_is_no_call_at_all_is_counted_too(server, peer):
     assert counts() == [unknown + 1, protocol + 3]
 
 
-def test_a_length_is_checked_and_charged_before_its_body(server, peer):
+def test_a_length_is_checked_before_its_body(peer):
     peer.send(too_large := peer.open("Encode"), struct.pack(">BI", 0, MIB + 1))
     assert "--max-request-bytes" in peer.result(too_large).detail
-    for _ in range(3):
-        peer.send(last := peer.open("Encode"), struct.pack(">BI", 0, MIB))
-    wait_until(lambda: held(server) == 3 * MIB)
-    peer.send(refused := peer.open("Encode"), struct.pack(">BI", 0, MIB))
-    assert peer.result(refused).status == RESOURCE_EXHAUSTED
-    assert ids_in(peer.call("Encode", framed(HELLO)))
 
-    # A stream's message waits instead, and gets no more than its first window meanwhile.
-    waiting, data = peer.open("EncodeStream"), framed(tagged(1, "a " * (MIB // 3)))
-    sent = 0
-    for _ in range(3):
-        while size := peer.send_some(waiting, data[sent:]):
-            sent += size
-        peer.sync()
-    assert sent == 256 << 10
-    peer.h2.reset_stream(last)
-    peer.h2.reset_stream(last - 2)
-    peer.send(waiting, data[sent:], end=True)
-    assert answers_in(peer.result(waiting)) == {1: LIBRARY.encode("a " * (MIB // 3)).ids}
+
+@pytest.mark.parametrize(
+    "headers", [{":authority": "/run/tokend.sock"}, {"x-request-id": " a "}, {"x-note": "\t" + "a" * 40_000}]
+)
+def test_headers_that_only_grpc_allows(server, headers):
+    text = "the river " * 10_000
+    with Peer(server.address) as peer:
+        peer.h2.config.normalize_outbound_headers = False
+        for each in (headers, {}, headers):
+            reply = peer.call("Encode", framed(pb.EncodeRequest(text=text)), **each)
+            assert ids_in(reply) == LIBRARY.encode(text).ids
 
 
 def test_an_unread_reply_is_held_and_then_dropped(impatient):
@@ -248,11 +241,14 @@ def test_a_client_may_cancel_any_number_of_calls(server, peer):
 @pytest.mark.parametrize("version", ["v1", "v1alpha"])
 def test_reflection(peer, version):
     asked = [{"list_services": ""}, {"file_containing_symbol": "tokend.v1.Tokenizer"}]
+    asked.append({"file_containing_symbol": "tokend.v1.Tokenizer.Encode"})
     data = b"".join(framed(reflection_pb2.ServerReflectionRequest(**each)) for each in asked)
     reply = peer.call(f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo", data)
-    listed, described = map(reflection_pb2.ServerReflectionResponse.FromString, reply.messages)
+    listed, described, by_method = map(reflection_pb2.ServerReflectionResponse.FromString, reply.messages)
     assert "tokend.v1.Tokenizer" in [each.name for each in listed.list_services_response.service]
     assert b"EncodeChatRequest" in described.file_descriptor_response.file_descriptor_proto[0]
+    assert by_method.file_descriptor_response == described.file_descriptor_response
+    assert by_method.original_request.file_containing_symbol.endswith(".Encode")
 
 
 def frames_from(sock):

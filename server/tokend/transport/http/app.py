@@ -1,15 +1,18 @@
 """Which reply a request gets: a probe's at once, or a route's through a call."""
 
+import asyncio
 from collections.abc import Callable
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from tokend.errors import OverLimit, RequestError
-from tokend.scheduling.admission import Caller
-from tokend.scheduling.call import Call, Headers
+from tokend.scheduling.bound import Holding
+from tokend.scheduling.call import Call, Caller, Headers
+from tokend.scheduling.limits import MIB
 from tokend.scheduling.service import Service
 from tokend.transport.compression import inflate
-from tokend.transport.http.replies import TEXT, BadHttp, Reply, error_reply, to_json
+from tokend.transport.credentials import BearerToken
+from tokend.transport.http.replies import TEXT, BadHttp, LargeJson, Reply, error_reply, to_json
 from tokend.transport.http.routes import ROUTES, Route
 
 # The values of the metrics' method label.
@@ -19,8 +22,8 @@ _CODINGS = {b"": False, b"identity": False, b"gzip": True, b"x-gzip": True, b"de
 
 
 class App:
-    def __init__(self, service: Service, monitor_only: bool) -> None:
-        self.service = service
+    def __init__(self, service: Service, token: BearerToken | None, monitor_only: bool) -> None:
+        self.service, self.token = service, token
         routes = {} if monitor_only else ROUTES
         self.routes = {(method.encode(), path): route for path, (method, route) in routes.items()}
         self.routes |= {(b"HEAD", path): route for path, (method, route) in routes.items() if method == "GET"}
@@ -53,7 +56,7 @@ class Exchange:
 
     __slots__ = (
         "_app", "_length", "_on_reply", "_parts", "_received", "_route", "call", "is_received", "keep_alive",
-        "method", "path", "reply", "request_id",
+        "method", "path", "reply", "request_id", "unread",
     )  # fmt: skip
 
     def __init__(
@@ -66,6 +69,8 @@ class Exchange:
         self.method, self.path, self.keep_alive = method, path, keep_alive
         self.call: Call | None = None
         self.reply: Reply | None = None
+        # What the reply holds, if it has had to wait for its caller.
+        self.unread: Holding | None = None
         self.request_id: bytes | None = None
         self.is_received = False
 
@@ -74,9 +79,11 @@ class Exchange:
         if self._route is None:
             return
         try:
+            if self._app.token is not None:
+                self._app.token.check(caller, self.path, headers)
             call = self.call = caller.open(self.path, headers, self._respond)
             self._length = int(headers.get(b"content-length", b"").lstrip(b"0").strip() or 0)
-            call.check_size(self._length)
+            call.expect(self._length)
             if headers.get(b"content-encoding", b"").lower() not in _CODINGS:
                 raise BadHttp(415, "the Content-Encoding is not supported; use gzip, deflate or none")
         except RequestError as error:
@@ -87,7 +94,7 @@ class Exchange:
         if (call := self.call) is not None:
             self._received += len(data)
             try:
-                call.receive(self._received, len(data) == self._length)
+                call.receive(self._received, self._received == self._length)
             except RequestError as error:
                 self._refuse(error)
                 return
@@ -101,6 +108,8 @@ class Exchange:
         if self.call is not None and self._route is not None:
             data = b"".join(self._parts)
             self._parts.clear()
+            if self._received != self._length:
+                self.call.hold(0).end_transfer()
             self.call.run(self._handle(self._route, self.call, data))
 
     def take_reply(self) -> Reply:
@@ -109,10 +118,16 @@ class Exchange:
     async def _handle(self, route: Route, call: Call, data: bytes) -> Reply:
         if _CODINGS[call.headers.get(b"content-encoding", b"").lower()]:
             try:
-                data = await inflate(data, call.receive)
+                data = await inflate(data, lambda size: call.receive(size, True))
             except OverLimit as error:
                 raise _too_large(error) from None
-        return Reply(to_json(await route(self._app.service, call, data)))
+        if len(data) > MIB:  # Joining it and parsing it each take a turn of the loop.
+            await asyncio.sleep(0)
+        service = self._app.service
+        value = await route(service, call, data)
+        if type(value) is LargeJson:
+            return Reply(await service.batcher.write_reply(value.write, value.size))
+        return Reply(to_json(value))
 
     def _refuse(self, error: RequestError) -> None:
         if self.call is None:

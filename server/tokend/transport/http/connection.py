@@ -4,22 +4,38 @@ Whenever the next move is the caller's, a deadline runs: to start a request, to 
 read the reply. Each is for the whole of that, against slowloris.
 """
 
+import contextlib
 import math
 import socket
 from collections import deque
+from email.utils import formatdate
+from functools import lru_cache
 from http import HTTPStatus
-from time import monotonic
+from time import monotonic, time
 from urllib.parse import unquote
 
 import httptools
 
-from tokend.transport.acceptor import MAX_HEADER_BYTES, MAX_HEADERS, WRITE_BYTES, Acceptor, Connection
-from tokend.transport.http.app import App, Exchange
+from tokend.errors import Overloaded
+from tokend.scheduling.bound import Holding
+from tokend.transport.acceptor import (
+    MAX_HEADER_BYTES,
+    MAX_HEADERS,
+    WRITE_BYTES,
+    WRITES_PER_TURN,
+    Acceptor,
+    Connection,
+)
+from tokend.transport.http.app import METHODS, App, Exchange
 from tokend.transport.http.replies import BadHttp, Reply, error_reply
 
 MAX_PIPELINED = 64
-# When a worker stops, how long an idle connection stays open for a request that is already on its way.
-_LINGER_SECONDS = 0.25
+# HTTP/1.1 can announce a close only in a reply. So a worker that stops keeps a connection for its next
+# request, until it has been idle this long, and in any case for one that may already be on its way.
+_IDLE_SECONDS, _LINGER_SECONDS = 10.0, 0.25
+# A read with more chunks or requests than this is the connection's last in that turn of the loop.
+_PIECES_PER_TURN = 32
+_PLAIN_PATHS = {path.encode(): path for path in METHODS}
 _STATUS_LINES = {
     int(status): b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus
 }
@@ -29,6 +45,10 @@ class HttpConnection(Connection):
     def __init__(self, app: App, acceptor: Acceptor, accepted: socket.socket) -> None:
         super().__init__(acceptor, accepted)
         self._app = app
+        # The parser's callback for each chunk of a body, of which one read can hold 40,000.
+        self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append
+        self._pieces = 0
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._headers: list[tuple[bytes, bytes]] = []
@@ -38,7 +58,9 @@ class HttpConnection(Connection):
         self._exchanges: deque[Exchange] = deque()
         # What is left to write of the reply in hand.
         self._rest = memoryview(b"")
+        self._unread: Holding | None = None
         self._is_receiving = self._is_parsing = self._is_last = False
+        self._draining_since = math.inf
 
     @property
     def is_serving(self) -> bool:
@@ -64,8 +86,10 @@ class HttpConnection(Connection):
             self.close()
 
     def drain(self, since: float) -> None:
+        self._draining_since = since
         is_idle = not (self._is_receiving or self.is_serving)
-        if is_idle and monotonic() > max(since, self.waiting_since) + _LINGER_SECONDS:
+        closing_at = max(since + _LINGER_SECONDS, self.waiting_since + _IDLE_SECONDS)
+        if is_idle and monotonic() > closing_at and not self._has_input():
             self.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -76,6 +100,8 @@ class HttpConnection(Connection):
 
     def data_received(self, data: bytes) -> None:
         self._framing_bytes += len(data)
+        if len(data) < WRITE_BYTES // 2:  # The loop reads again at once only after a full buffer.
+            self._pieces = 0
         self._is_parsing = True
         try:
             while rest := self._parse(data):
@@ -85,7 +111,13 @@ class HttpConnection(Connection):
             if not (self._is_last or (self._exchanges and not self._exchanges[-1].keep_alive)):
                 advice = "the request is not valid HTTP/1.1; check the port, and whether it expects TLS"
                 self._refuse("protocol", 400, advice)
+        if self._chunks:
+            self._take_body()
         self._is_parsing = False
+        if self._pieces > _PIECES_PER_TURN and not self.transport.is_closing():
+            self._pieces = 0
+            self.transport.pause_reading()
+            self.service.admission.loop.call_soon(self._read_on)
         if self._framing_bytes > MAX_HEADER_BYTES:
             self._refuse_headers()
         self._flush()
@@ -127,24 +159,42 @@ class HttpConnection(Connection):
         self._framing_bytes = 0
         headers = dict(self._headers)
         keep_alive = parser.should_keep_alive() and parser.get_http_version() != "1.0"
-        exchange = self._incoming = Exchange(self._app, method, _path_of(self._url), keep_alive, self._flush)
+        path = _PLAIN_PATHS.get(self._url)
+        if path is None:
+            path, headers[b":query"] = _split_url(self._url)
+        exchange = self._incoming = Exchange(self._app, method, path, keep_alive, self._flush)
         self._exchanges.append(exchange)
         exchange.open(self.caller, headers)
-        if b"expect" in headers and exchange.call and len(self._exchanges) == 1 and not self._rest:
-            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-
-    def on_body(self, body: bytes) -> None:
-        self._framing_bytes = 0
-        if self._incoming is not None:
-            self._incoming.on_body(body)
+        if b"expect" in headers and parser.get_http_version() != "1.0":
+            is_next = exchange.call and len(self._exchanges) == 1 and not self._rest
+            if is_next and headers[b"expect"].strip().lower() == b"100-continue":
+                self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_message_complete(self) -> None:
+        if self._chunks:
+            self._take_body()
         if (exchange := self._incoming) is None:
             return
         self._incoming, self._is_receiving = None, False
         if self._exchanges and not self.is_paused:
             self.waiting_since = math.inf
         exchange.on_end()
+
+    def _take_body(self) -> None:
+        self._framing_bytes = 0
+        self._pieces += len(self._chunks)
+        if self._incoming is not None:
+            self._incoming.on_body(b"".join(self._chunks))
+        self._chunks.clear()
+
+    def _read_on(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+
+    def _has_input(self) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        return False
 
     def _parse(self, data: bytes) -> bytes:
         """Java's client offers HTTP/2 on every call, and the parser stops at such an offer, before the
@@ -162,20 +212,23 @@ class HttpConnection(Connection):
         exchanges, transport = self._exchanges, self.transport
         if self._is_parsing or transport.is_closing():
             return
+        writes = 0
         while not self.is_paused:
             if self._rest:
-                piece, self._rest = self._rest[:WRITE_BYTES], self._rest[WRITE_BYTES:] or memoryview(b"")
-                transport.write(piece)
+                if (writes := writes + 1) > WRITES_PER_TURN:
+                    self.service.admission.loop.call_soon(self._flush)
+                    break
+                self._write_piece()
             elif exchanges and exchanges[0].call is None and not self._is_last:
                 self._send(exchanges.popleft())
             else:
                 break
             if transport.is_closing():
                 return
-        if self.is_paused or self.caller.unsent:
-            waiting = sum([len(each.reply.body) for each in exchanges if each.reply])
-            self.caller.set_unsent(waiting + len(self._rest.obj) if self.is_paused else 0)  # type: ignore[arg-type]
-        if self.is_paused:
+        for each in exchanges:
+            if each.reply is not None and each.unread is None:
+                each.unread = self.caller.hold_reply(len(each.reply.body), self._give_way)
+        if self.is_paused or self._rest:
             return
         # Closing on unread bytes would reset the connection, and the caller might never see why.
         if self._is_last and self._incoming is None:
@@ -187,8 +240,13 @@ class HttpConnection(Connection):
         reply = exchange.take_reply()
         if exchange.request_id:  # The parser has refused any line break in it.
             reply = reply._replace(headers=(*reply.headers, (b"x-request-id", exchange.request_id)))
-        is_draining = self.service.draining or self.acceptor.is_stopping
-        self._is_last = is_draining or not (exchange.keep_alive and exchange.is_received)
+        self._is_last = not (exchange.keep_alive and exchange.is_received)
+        if self.service.draining or self.acceptor.is_stopping:
+            # Requests that are pipelined behind this one are answered too, unless they never end.
+            has_more = self._exchanges or self._is_receiving or self._has_input()
+            self._is_last |= not has_more or monotonic() > self._draining_since + _IDLE_SECONDS
+        if exchange.unread is not None:
+            self.caller.release_reply(exchange.unread)
         self.waiting_since = monotonic()
         head = _head(reply, self._is_last)
         if exchange.method == b"HEAD":
@@ -197,7 +255,24 @@ class HttpConnection(Connection):
             self.transport.writelines((head, reply.body))
         else:
             self._rest = memoryview(reply.body)
+            self._unread = self.caller.hold_reply(len(reply.body), self._give_way)
+            self._unread.transfer(0)
             self.transport.write(head)
+
+    def _write_piece(self) -> None:
+        assert self._unread is not None
+        piece, self._rest = self._rest[:WRITE_BYTES], self._rest[WRITE_BYTES:] or memoryview(b"")
+        self._unread.transfer(len(piece))
+        if not self._rest:
+            self.caller.release_reply(self._unread)
+            piece = memoryview(bytes(piece))  # Or the transport would keep the whole reply, uncharged.
+        self.transport.write(piece)
+
+    def _give_way(self, _: Overloaded) -> None:
+        """A reply cannot be taken back, nor left out of the order."""
+        if not self.transport.is_closing():
+            self.service.count_refusal("capacity")
+            self.transport.abort()
 
     def _refuse_headers(self) -> None:
         advice = f"the headers are over {MAX_HEADER_BYTES} bytes or {MAX_HEADERS} lines; send fewer"
@@ -214,16 +289,23 @@ class HttpConnection(Connection):
         self.close()
 
 
-def _path_of(url: bytes) -> str:
-    if not url.startswith(b"/"):  # A proxy may send the whole URL.
+def _split_url(url: bytes) -> tuple[str, bytes]:
+    """The path, with no slash at its end, and the query. A proxy may send the whole URL."""
+    url, _, query = url.partition(b"?")
+    if not url.startswith(b"/"):
         url = httptools.parse_url(url).path or b"/"
-    path = url.partition(b"?")[0].decode("latin-1")
-    return unquote(path) if "%" in path else path
+    return unquote(url.decode("latin-1")).rstrip("/"), query
+
+
+@lru_cache(maxsize=1)
+def _date(seconds: float) -> bytes:
+    return formatdate(seconds, usegmt=True).encode()
 
 
 def _head(reply: Reply, is_last: bool) -> bytes:
-    return b"%bcontent-type: %b\r\ncontent-length: %d\r\n%b%b\r\n" % (
+    return b"%bdate: %b\r\ncontent-type: %b\r\ncontent-length: %d\r\n%b%b\r\n" % (
         _STATUS_LINES.get(reply.status) or b"HTTP/1.1 %d Error\r\n" % reply.status,
+        _date(time() // 1),
         reply.content_type,
         len(reply.body),
         b"".join([b"%b: %b\r\n" % header for header in reply.headers]) if reply.headers else b"",

@@ -1,10 +1,13 @@
 """Replies as bytes, and errors in vLLM's shape."""
 
+import codecs
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import orjson
+from numpy.typing import NDArray
 
 from tokend.errors import BadField, InvalidInput, RequestError, UnknownModel
 from tokend.text.tasks import ImageSpan
@@ -19,6 +22,7 @@ _ERROR_TYPES = {
     404: "NotFoundError",
     429: "RateLimitError",
     500: "InternalServerError",
+    501: "NotImplementedError",
     503: "ServiceUnavailableError",
 }
 # The one route whose errors have Anthropic's shape.
@@ -29,12 +33,13 @@ _ANTHROPIC_ERROR_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
+    501: "api_error",
     503: "overloaded_error",
 }
 _ERROR_HEADERS = {401: ((b"www-authenticate", b"Bearer"),), 429: ((b"retry-after", b"1"),)}
 _ID = np.dtype(np.uint32)
-
-to_json = msgspec.json.Encoder().encode
+# One call into a library holds the GIL, and orjson takes 100 bytes for each row that it is given at once.
+_ITEMS_AT_ONCE = 8192
 
 
 class Reply(NamedTuple):
@@ -42,6 +47,16 @@ class Reply(NamedTuple):
     status: int = 200
     content_type: bytes = JSON
     headers: tuple[Header, ...] = ()
+
+
+class LargeJson(NamedTuple):
+    """A value of about `size` bytes, which is too much to write on the event loop. Its bytes are UTF-8."""
+
+    value: object
+    size: int
+
+    def write(self) -> bytes:
+        return b"".join(_parts(self.value))
 
 
 class BadHttp(InvalidInput):
@@ -52,16 +67,50 @@ class BadHttp(InvalidInput):
         self.http_status = http_status
 
 
-def json_ids(packed: bytes) -> msgspec.Raw:
+def json_ids(packed: bytes) -> NDArray[np.uint32]:
+    return np.frombuffer(packed, _ID)
+
+
+def json_spans(packed: bytes) -> NDArray[np.uint32]:
+    return np.frombuffer(packed, _ID).reshape(-1, 2)
+
+
+def _json_array(array: NDArray[Any]) -> msgspec.Raw:
     """orjson prints straight from the buffer, with no Python ints."""
-    return msgspec.Raw(orjson.dumps(np.frombuffer(packed, _ID), option=orjson.OPT_SERIALIZE_NUMPY))
+    if array.ndim > 1 and len(array) > _ITEMS_AT_ONCE:
+        return msgspec.Raw(b"".join(_parts(array)))
+    return msgspec.Raw(orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
-def json_spans(packed: bytes) -> list[msgspec.Raw]:
-    """Each item is a run of pairs: orjson takes 100 bytes for each row that it is given at once."""
-    spans = np.frombuffer(packed, _ID).reshape(-1, 2)
-    runs = (spans[start : start + 8192] for start in range(0, len(spans), 8192))
-    return [msgspec.Raw(orjson.dumps(run, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]) for run in runs]
+to_json = msgspec.json.Encoder(enc_hook=_json_array).encode
+
+
+def _parts(value: object) -> Iterator[bytes]:
+    """What `to_json` gives, a little at a time."""
+    if isinstance(value, msgspec.Struct):
+        value = {name: field for name, field in msgspec.structs.asdict(value).items() if field is not None}
+    if isinstance(value, dict) and value:
+        for index, (name, field) in enumerate(value.items()):
+            yield (b"," if index else b"{") + to_json(name) + b":"
+            yield from _parts(field)
+        yield b"}"
+    elif isinstance(value, list) and value and isinstance(value[0], msgspec.Struct):
+        for index, item in enumerate(value):
+            yield b"," if index else b"["
+            yield from _parts(item)
+        yield b"]"
+    elif isinstance(value, list | np.ndarray) and len(value):
+        for start in range(0, len(value), _ITEMS_AT_ONCE):
+            yield (b"," if start else b"[") + to_json(value[start : start + _ITEMS_AT_ONCE])[1:-1]
+        yield b"]"
+    elif isinstance(value, bytes):
+        step = 64 * _ITEMS_AT_ONCE
+        yield b'"'
+        for text in codecs.iterdecode((value[at : at + step] for at in range(0, len(value), step)), "utf-8"):
+            yield to_json(text)[1:-1]
+        yield b'"'
+    else:
+        yield to_json(value)
 
 
 def json_features(images: list[ImageSpan]) -> dict[str, Any]:
@@ -72,10 +121,8 @@ def json_features(images: list[ImageSpan]) -> dict[str, Any]:
     return {"mm_hashes": {"image": [image.hash for image in images]}, "mm_placeholders": {"image": spans}}
 
 
-def _json_bools(packed: bytes | None) -> msgspec.Raw | None:
-    if packed is None:
-        return None
-    return msgspec.Raw(orjson.dumps(np.frombuffer(packed, np.bool_), option=orjson.OPT_SERIALIZE_NUMPY))
+def _json_bools(packed: bytes | None) -> NDArray[np.bool_] | None:
+    return None if packed is None else np.frombuffer(packed, np.bool_)
 
 
 def error_reply(error: RequestError, path: str = "") -> Reply:

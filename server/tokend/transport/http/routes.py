@@ -3,17 +3,26 @@
 import random
 import time
 from collections.abc import Awaitable, Callable
+from urllib.parse import parse_qs
 
-from msgspec import Raw, Struct, structs
+from msgspec import Raw, Struct
 
 from tokend.errors import checked
 from tokend.scheduling import render
 from tokend.scheduling.call import Call
+from tokend.scheduling.render import LARGE_REPLY_BYTES, reply_size
 from tokend.scheduling.service import ServedModel, Service
-from tokend.text.prompts.apis.bodies import PARSERS, Addressed, Body, parse_detokenize, parse_tokenize
+from tokend.text.prompts.apis.bodies import (
+    PARSERS,
+    Addressed,
+    Body,
+    parse_count_tokens,
+    parse_detokenize,
+    parse_tokenize,
+)
 from tokend.text.spec import Json
 from tokend.text.tasks import Encoded
-from tokend.transport.http.replies import COUNT_TOKENS, json_features, json_ids, json_spans
+from tokend.transport.http.replies import COUNT_TOKENS, LargeJson, json_features, json_ids, json_spans
 
 Route = Callable[[Service, Call, bytes], Awaitable[object]]
 
@@ -24,11 +33,11 @@ _NO_SAMPLING_PARAMS = Raw(b"{}")
 class _Rendered(Struct, omit_defaults=True, gc=False):
     request_id: str
     model: str
-    token_ids: Raw
+    token_ids: object
     sampling_params: Raw
     stream: bool
     priority: int
-    token_offsets: list[Raw] | None = None
+    token_offsets: object = None
     cache_salt: str | None = None
     features: Json | None = None
     dropped_messages: int | None = None
@@ -37,16 +46,21 @@ class _Rendered(Struct, omit_defaults=True, gc=False):
 def _render_route(api: str, id_prefix: str) -> Route:
     parse = PARSERS[api]
 
-    async def route(service: Service, call: Call, data: bytes) -> _Rendered | list[_Rendered]:
+    async def route(service: Service, call: Call, data: bytes) -> object:
         body = parse(data, service.limits)
         served = _select(service, call, body)
         [result] = await render.submit(service, call, served, body, body.options(served.model))
         prompts = render.prompts_of(result)
         name = id_prefix + (call.request_id[:128] or body.request_id or f"{random.getrandbits(64):016x}")
+        reply: object
         if len(prompts) > 1:
-            return [_rendered(f"{name}-{index}", call, body, each) for index, each in enumerate(prompts)]
-        reply = _rendered(name, call, body, prompts[0])
-        return [reply] if api == "completions" else reply
+            reply = [_rendered(f"{name}-{index}", call, body, each) for index, each in enumerate(prompts)]
+            size = sum(map(reply_size, prompts))
+        else:
+            reply, size = _rendered(name, call, body, prompts[0]), reply_size(prompts[0])
+            if api == "completions":
+                reply = [reply]
+        return reply if size <= LARGE_REPLY_BYTES else LargeJson(reply, size)
 
     return route
 
@@ -71,43 +85,46 @@ def _dropped(encoded: Encoded) -> Json:
 
 
 async def count_tokens(service: Service, call: Call, data: bytes) -> Json:
-    body = PARSERS["messages"](data, service.limits)
+    body = parse_count_tokens(data, service.limits)
     served = _select(service, call, body)
-    options = structs.replace(body.options(served.model), count_only=True)
-    [result] = await render.submit(service, call, served, body, options)
+    [result] = await render.submit(service, call, served, body, body.options(served.model))
     [encoded] = render.prompts_of(result)
     original = {"original_input_tokens": encoded.count}
     return {"input_tokens": encoded.count, "context_management": original, **_dropped(encoded)}
 
 
-async def tokenize(service: Service, call: Call, data: bytes) -> Json:
+async def tokenize(service: Service, call: Call, data: bytes) -> object:
     body = parse_tokenize(data, service.limits)
     served = _select(service, call, body)
     [result] = await render.submit(service, call, served, body, body.options(served.model))
     encoded = result[0] if isinstance(result, list) else checked(result)
-    return {
+    reply = {
         "count": encoded.count,
         "max_model_len": served.model.max_length,
         "tokens": json_ids(encoded.ids),
         "token_strs": encoded.tokens,
         **_dropped(encoded),
     }
+    return reply if (size := reply_size(encoded)) <= LARGE_REPLY_BYTES else LargeJson(reply, size)
 
 
-async def detokenize(service: Service, call: Call, data: bytes) -> Json:
+async def detokenize(service: Service, call: Call, data: bytes) -> object:
     body = parse_detokenize(data, service.limits)
-    return {"prompt": (await render.detokenize(service, call, _select(service, call, body), body)).decode()}
+    text = await render.detokenize(service, call, _select(service, call, body), body)
+    if len(text) > LARGE_REPLY_BYTES:
+        return LargeJson({"prompt": text}, len(text))
+    return {"prompt": text.decode()}
 
 
 async def tokenizer_info(service: Service, call: Call, data: bytes) -> Json:
-    model = service.select(call, "").model
+    model = service.select(call, parse_qs(call.header(b":query")).get("model", [""])[-1]).model
     return {
         "tokenizer_class": model.tokenizer_class,
         **dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token")),
         **model.special_tokens,
         "added_tokens_decoder": {token.id: token.content for token in model.added_tokens},
         "chat_template": model.chat_templates.get("default"),
-        "model_max_length": model.max_length,
+        "model_max_length": model.attributes.get("model_max_length", model.max_length),
         "name_or_path": model.name,
     }
 

@@ -1,9 +1,12 @@
 """EncodeStream: many tagged requests in each message, answered as they finish."""
 
 import asyncio
+from collections import deque
+from dataclasses import dataclass, field
 from functools import partial
 
 from tokend.errors import InvalidInput, RequestError
+from tokend.scheduling.bound import Holding
 from tokend.scheduling.call import Call
 from tokend.scheduling.service import Service
 from tokend.transport.rpc import messages, unary
@@ -20,15 +23,27 @@ _MAX_UNSENT_BYTES = 1 << 20
 # Replies are split here, well below the 4 MB that gRPC clients accept by default.
 _REPLY_BYTES = 1 << 20
 _TAG_BYTES = 16
+_REQUESTS_PER_TURN = 256
+_UNCHARGED_BYTES = 4096
+
+
+@dataclass(slots=True)
+class _Reply:
+    """Answers that will leave in one message."""
+
+    holding: Holding
+    message: wire.EncodeStreamResponse = field(default_factory=wire.EncodeStreamResponse)
+    # A last answer that is too long for protobuf to copy on the event loop, as serialized parts.
+    long_answer: list[bytes] | None = None
+    size: int = 0
 
 
 class EncodeStream(Stream):
     def __init__(self, service: Service, opening: Call, channel: Channel) -> None:
         super().__init__(service, opening, channel)
         self._calls: dict[int, Call] = {}
-        self._replies: list[wire.EncodeStreamResponse] = []
-        self._last_reply_bytes = self._unsent_bytes = 0
-        self._waiting_replies = opening.allocate()
+        self._replies: deque[_Reply] = deque()
+        self._unsent_bytes = self._requests = 0
         self._has_room, self._has_news = asyncio.Event(), asyncio.Event()
 
     async def _read(self) -> None:
@@ -45,12 +60,17 @@ class EncodeStream(Stream):
                         self._has_room.clear()
                         await self._has_room.wait()
                     self._submit(tagged)
+                    self._requests += 1
+                    if not self._requests % _REQUESTS_PER_TURN:
+                        await asyncio.sleep(0)
                 self._service.limits.check(
                     "max_batch_items", len(message.cancel), "a list of {} tags to cancel"
                 )
                 for tag in message.cancel:
                     if tag in self._calls:
                         self._calls[tag].cancel()
+                if part is not data:
+                    await asyncio.sleep(0)
         except RequestError as error:
             self._count_refusal(error)
             raise
@@ -85,20 +105,28 @@ class EncodeStream(Stream):
         self._queue_answer(tag, kind or "", outcome)
 
     def _queue_answer(self, tag: int, kind: str, outcome: bytes | RequestError) -> None:
-        if not self._replies or self._last_reply_bytes >= _REPLY_BYTES:
-            self._replies.append(wire.EncodeStreamResponse())
-            self._last_reply_bytes = 0
+        if self._opening.ended:
+            return
+        if not self._replies or self._replies[-1].size >= _REPLY_BYTES:
+            budget, opening = self._service.admission.budget, self._opening
+            self._replies.append(_Reply(Holding(budget, opening.caller.key, opening.fail, is_message=True)))
             self._has_news.set()
-        answer = self._replies[-1].responses.add(tag=tag)
-        if isinstance(outcome, bytes):
-            setattr(answer, kind, outcome)
-            size = len(outcome) + _TAG_BYTES
+        reply = self._replies[-1]
+        if not isinstance(outcome, bytes):
+            size = reply.message.responses.add(tag=tag, error=messages.error_reply(outcome)).ByteSize()
+        elif (size := len(outcome) + _TAG_BYTES) < _REPLY_BYTES:
+            setattr(reply.message.responses.add(tag=tag), kind, outcome)
         else:
-            answer.error.CopyFrom(messages.error_reply(outcome))
-            size = answer.ByteSize()
-        self._last_reply_bytes += size
+            answer = messages.field(wire.TaggedResponse.DESCRIPTOR.fields_by_name[kind].number, [outcome])
+            reply.long_answer = messages.field(
+                wire.EncodeStreamResponse.RESPONSES_FIELD_NUMBER,
+                [wire.TaggedResponse(tag=tag).SerializeToString(), *answer],
+            )
+        reply.size += size
         self._unsent_bytes += size
-        self._waiting_replies.resize(self._unsent_bytes)
+        # Not for each short answer, to keep its path short.
+        if reply.size - reply.holding.size > _UNCHARGED_BYTES:
+            reply.holding.resize(reply.size)
 
     async def _write(self, reader: asyncio.Task[None]) -> None:
         reader.add_done_callback(lambda _: self._has_news.set())
@@ -107,15 +135,24 @@ class EncodeStream(Stream):
                 self._has_news.clear()
                 await self._has_news.wait()
                 continue
-            replies, self._replies, size = self._replies, [], self._unsent_bytes
             self._has_room.set()
-            while replies:
-                await self._channel.write(replies.pop(0).SerializeToString())
+            size = self._replies[0].size
+            await self._channel.write(await self._serialize(self._replies.popleft()))
             self._unsent_bytes -= size
-            self._waiting_replies.resize(self._unsent_bytes)
             self._has_room.set()
+
+    async def _serialize(self, reply: _Reply) -> bytes:
+        """The channel takes over the charge."""
+        try:
+            data = reply.message.SerializeToString()
+            return (
+                await asyncio.to_thread(b"".join, [data, *reply.long_answer]) if reply.long_answer else data
+            )
+        finally:
+            reply.holding.free()
 
     def _close(self) -> None:
         for call in list(self._calls.values()):
             call.cancel()
-        self._replies.clear()
+        while self._replies:
+            self._replies.pop().holding.free()

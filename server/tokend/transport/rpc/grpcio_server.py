@@ -1,22 +1,24 @@
 """The gRPC methods on grpcio's server: the fallback, and the reference for tokend's own.
 
-It reads a whole message before Python sees it, so it gives no back-pressure, and it sheds a flood by itself,
-where no metric counts it.
+It reads a whole message before Python sees it, so it gives no back-pressure, and an unfinished upload is
+charged to nobody. It cannot take back a reply that is not being read. It sheds a flood by itself, where no
+metric counts it.
 """
 
 import asyncio
+import contextlib
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import grpc
 
-from tokend.errors import RequestError, Status
-from tokend.scheduling.admission import Caller
-from tokend.scheduling.call import Call, Respond, as_request_error
+from tokend.errors import Overloaded, RequestError, Status, checked
+from tokend.scheduling.bound import Holding
+from tokend.scheduling.call import SMALL_BYTES, Call, Caller, Headers, Respond, as_request_error
 from tokend.scheduling.limits import KIB, MIB, Limits
 from tokend.transport.rpc.grpcio_tls import credentials
-from tokend.transport.rpc.methods import Method, Methods, StreamHandler, UnaryHandler
+from tokend.transport.rpc.methods import MAX_CALLS, Method, Methods, StreamHandler, UnaryHandler
 from tokend.transport.tls import Tls
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
@@ -46,6 +48,7 @@ def _options(limits: Limits, max_connection_age: float) -> list[tuple[str, int]]
         ("grpc.server.max_pending_requests_hard_limit", 16_384),
         # A refusal costs Python as much as a short answer, so only gRPC can shed a flood of those.
         ("grpc.server_max_unrequested_time_in_server", math.ceil(limits.max_queue_ms / 1000)),
+        ("grpc.max_concurrent_streams", MAX_CALLS),
         ("grpc.enable_channelz", 0),
         ("grpc.max_connection_age_ms", min(int(max_connection_age * 1000) or _NEVER, _NEVER)),
     ]
@@ -54,13 +57,23 @@ def _options(limits: Limits, max_connection_age: float) -> list[tuple[str, int]]
 class GrpcioServer(grpc.GenericRpcHandler):
     def __init__(self, methods: Methods, tls: Tls | None, max_connection_age: float) -> None:
         self._methods, self._service, self._tls = methods, methods.service, tls
-        self._handlers = {path: self._handler(method) for path, method in methods.by_path.items()}
+        by_path = {path.decode(): method for path, method in methods.by_path.items()}
+        self._handlers = {path: self._handler(method) for path, method in by_path.items()}
+        self._refusals = {path: self._refusal(method.name) for path, method in by_path.items() if method.name}
+        self._unread = _UnreadReplies()
         self._server = grpc.aio.server(
             handlers=[self], options=_options(self._service.limits, max_connection_age)
         )
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
-        return self._handlers.get(handler_call_details.method)
+        path, token = handler_call_details.method, self._methods.token
+        if (
+            token
+            and path in self._refusals
+            and not token.admits(_headers(handler_call_details.invocation_metadata))
+        ):
+            return self._refusals[path]
+        return self._handlers.get(path)
 
     async def start(self, addresses: Sequence[str]) -> None:
         for address in addresses:
@@ -84,50 +97,94 @@ class GrpcioServer(grpc.GenericRpcHandler):
         assert method.unary is not None
         return grpc.unary_unary_rpc_method_handler(self._unary(method.name, method.unary))
 
+    def _refusal(self, name: str) -> "grpc.RpcMethodHandler[Any, Any]":
+        """For a wrong token. As a stream's handler, it runs before any message is read."""
+
+        async def handle(_requests: object, context: Context) -> None:
+            assert self._methods.token is not None
+            try:
+                caller = Caller(self._service.admission)
+                self._methods.token.check(caller, name, _headers(context.invocation_metadata()))
+            except RequestError as error:
+                _set_status(context, error)
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
     def _unary(self, name: str, handler: UnaryHandler) -> Callable[[bytes, Context], Awaitable[bytes]]:
         async def handle(data: bytes, context: Context) -> bytes:
             caller = Caller(self._service.admission, context.peer())
             outcomes: asyncio.Queue[bytes | RequestError] = asyncio.Queue()
             try:
                 call = _open(caller, name, context, outcomes.put_nowait)
+                if (remaining := context.time_remaining()) is not None:
+                    call.expire_after(remaining)
                 try:
+                    self._unread.check(caller, len(data))
                     call.receive(len(data), is_whole=True)
                     call.run(handler(self._service, call, data))
                 except RequestError as error:
                     call.fail(error)
-                outcome = await outcomes.get()
+                reply = checked(await outcomes.get())
             except RequestError as error:
-                outcome = error
+                _set_status(context, error)
+                return b""
             finally:
                 caller.close()
-            if isinstance(outcome, RequestError):
-                _set_status(context, outcome)
-                return b""
-            if len(outcome) >= _LARGE_REPLY_BYTES:
-                caller.set_unsent(len(outcome))
-                context.add_done_callback(lambda _: caller.close())  # type: ignore[arg-type]
-            return outcome
+            if len(reply) >= _LARGE_REPLY_BYTES:
+                unread = self._unread.hold(caller, len(reply))
+                context.add_done_callback(lambda _: self._unread.release(caller, unread))  # type: ignore[arg-type]
+            return reply
 
         return handle
 
     def _stream(self, name: str, handler: StreamHandler) -> Callable[[object, Context], Awaitable[None]]:
+        async def serve(opening: Call, channel: _Channel) -> None:
+            with contextlib.suppress(Exception), opening:  # The call reports it.
+                await self._methods.serve_stream(handler, opening, channel)
+
         async def handle(_requests: object, context: Context) -> None:
             caller = Caller(self._service.admission, context.peer())
+            outcomes: asyncio.Queue[RequestError | None] = asyncio.Queue()
+            opening = _open(caller, name, context, outcomes.put_nowait)
+            task = asyncio.create_task(serve(opening, channel := _Channel(opening, context, self._unread)))
             try:
-                with _open(caller, name, context, None) as opening:
-                    await self._methods.serve_stream(handler, opening, _Channel(opening, context))
-            except RequestError as error:
-                _set_status(context, error)
+                if error := await outcomes.get():
+                    _set_status(context, error)
+                    await channel.writing.acquire()  # grpcio fails if a status overtakes a message.
             finally:
+                task.cancel()
                 caller.close()
 
         return handle
 
 
+class _UnreadReplies:
+    """A reply that gives way stays in grpcio, so its caller may send nothing large until it has read it."""
+
+    def __init__(self) -> None:
+        self._overdue: dict[Hashable, set[Holding]] = {}
+
+    def hold(self, caller: Caller, size: int) -> Holding:
+        reply: Holding = caller.hold_reply(
+            size, lambda _: self._overdue.setdefault(caller.key, set()).add(reply)
+        )
+        return reply
+
+    def release(self, caller: Caller, reply: Holding) -> None:
+        caller.release_reply(reply)
+        if (overdue := self._overdue.pop(caller.key, None)) and (others := overdue - {reply}):
+            self._overdue[caller.key] = others
+
+    def check(self, caller: Caller, size: int) -> None:
+        if size > SMALL_BYTES and caller.key in self._overdue:
+            raise Overloaded("this caller's unread replies have filled --max-inflight-bytes; read them first")
+
+
 class _Channel:
-    def __init__(self, opening: Call, context: Context) -> None:
-        self._opening, self._context = opening, context
-        self._message = opening.allocate()
+    def __init__(self, opening: Call, context: Context, unread: _UnreadReplies) -> None:
+        self._opening, self._context, self._unread = opening, context, unread
+        self.writing = asyncio.Lock()
+        self._message = opening.allocate(is_message=True)
 
     async def read(self) -> bytes | None:
         self._message.resize(0)
@@ -137,26 +194,29 @@ class _Channel:
             raise asyncio.CancelledError from None
         if not isinstance(data, bytes):
             return None
+        self._unread.check(self._opening.caller, len(data))
         self._message.resize(len(data))
         return data
 
     async def write(self, data: bytes) -> None:
-        self._opening.caller.set_unsent(len(data))
+        caller = self._opening.caller
+        unread = self._unread.hold(caller, len(data)) if len(data) >= _LARGE_REPLY_BYTES else None
         try:
-            await self._context.write(data)
+            async with self.writing:
+                await self._context.write(data)
         except grpc.aio.BaseError:
             raise asyncio.CancelledError from None
         finally:
-            self._opening.caller.set_unsent(0)
+            if unread is not None:
+                self._unread.release(caller, unread)
 
 
-def _open(caller: Caller, name: str, context: Context, respond: Respond | None) -> Call:
-    metadata: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))
-    headers = {key.encode(): value.encode() for key, value in metadata.items() if isinstance(value, str)}
-    call = caller.open(name, headers, respond)
-    if (remaining := context.time_remaining()) is not None and respond is not None:
-        call.expire_after(remaining)
-    return call
+def _headers(metadata: Iterable[Any] | None) -> Headers:
+    return {key.encode(): value.encode() for key, value in metadata or () if isinstance(value, str)}
+
+
+def _open(caller: Caller, name: str, context: Context, respond: Respond) -> Call:
+    return caller.open(name, _headers(context.invocation_metadata()) if name else {}, respond)
 
 
 def _set_status(context: Context, error: RequestError) -> None:

@@ -1,8 +1,10 @@
 """Translates between protobuf messages and the service's own types.
 
-The messages are those of the wire twin (see scripts/generate_proto.py), where ids and texts are bytes.
+The messages are those of the bytes-typed copy of the proto (see scripts/generate_proto.py), where ids
+and texts are bytes.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, chain
 from typing import Any, TypeVar
@@ -14,7 +16,7 @@ from tokend.errors import InvalidInput, RequestError
 from tokend.scheduling import render
 from tokend.scheduling.batch import Job
 from tokend.scheduling.call import Call
-from tokend.scheduling.service import Service
+from tokend.scheduling.service import ServedModel, Service
 from tokend.text.model import Model
 from tokend.text.prompts.apis.bodies import PARSERS, Body
 from tokend.text.prompts.json_input import count_values, parse_json
@@ -26,6 +28,8 @@ from tokend_client.proto import wire_pb2 as wire
 
 M = TypeVar("M", bound=Message)
 
+# A request of more bytes than this is read off the event loop, if that takes a step for each of its items.
+LARGE_BYTES = 256 << 10
 _FIELDS_PER_ITEM = 8
 _IDS_FIELD = wire.EncodeResponse.IDS_FIELD_NUMBER
 _OFFSETS_FIELD = wire.EncodeResponse.OFFSETS_FIELD_NUMBER
@@ -65,7 +69,7 @@ def check_item_count(service: Service, data: bytes, limit_name: str, nested: int
 
 
 def parse_with_ids(kind: type[M], data: bytes) -> M:
-    """Protobuf also allows ids unpacked, or packed in several runs. The twin alone would lose those."""
+    """Protobuf also allows ids unpacked, or packed in several runs. The bytes-typed copy would lose those."""
     message = parse(kind, data)
     message.DiscardUnknownFields()
     if message.ByteSize() == len(data):
@@ -102,13 +106,8 @@ def flag(message: Message, name: str, default: bool) -> bool:
     return bool(getattr(message, name)) if message.HasField(name) else default
 
 
-def submit_text(service: Service, call: Call, data: bytes) -> Job[Encoded | RequestError]:
-    request = parse(wire.EncodeRequest, data)
-    served = service.select(call, request.model, request.fingerprint)
-    return service.encode(call, served, (request.text,), options_of(request))
-
-
-def submit_chat(service: Service, call: Call, data: bytes) -> Job[Encoded | RequestError]:
+def read_chat(service: Service, call: Call, data: bytes) -> tuple[ServedModel, Chat, EncodeOptions]:
+    """On any thread."""
     check_item_count(service, data, "max_chat_messages")
     request = parse(wire.EncodeChatRequest, data)
     served = service.select(call, request.model, request.fingerprint)
@@ -141,7 +140,7 @@ def submit_chat(service: Service, call: Call, data: bytes) -> Job[Encoded | Requ
             request.mm_processor_kwargs_json, "mm_processor_kwargs_json", dict, depth
         ),
     )
-    return service.encode_chat(call, served, chat, options_of(request, _CHAT_DEFAULTS), data)
+    return served, chat, options_of(request, _CHAT_DEFAULTS)
 
 
 def submit_body(service: Service, call: Call, data: bytes) -> Job[Any]:
@@ -166,7 +165,9 @@ def merge_into_body(request: wire.RenderRequest, body: Body, model: Model) -> En
     of_body = body.options(model)
     options = options_of(request, of_body)
     if options is not of_body:
-        options = structs.replace(options, offsets=options.offsets or of_body.offsets)
+        options = structs.replace(
+            options, offsets=options.offsets or of_body.offsets, max_prompt_tokens=of_body.max_prompt_tokens
+        )
         if options.max_tokens is None:
             names = ("max_tokens", "truncation_side", "truncation")
             options = structs.replace(options, **{name: getattr(of_body, name) for name in names})
@@ -191,17 +192,41 @@ def encoding_reply(encoded: Encoded) -> bytes:
 
 
 def chat_reply(encoded: Encoded) -> bytes:
-    parts = _encoding_parts(encoded)
-    header = field_header(wire.EncodeChatResponse.ENCODING_FIELD_NUMBER, sum(map(len, parts)))
-    return b"".join([header, *parts, wire.EncodeChatResponse(text=encoded.text).SerializeToString()])
+    parts = field(wire.EncodeChatResponse.ENCODING_FIELD_NUMBER, _encoding_parts(encoded))
+    if encoded.text:
+        parts += field(wire.EncodeChatResponse.TEXT_FIELD_NUMBER, [encoded.text])
+    return b"".join(parts)
 
 
-def render_reply(result: render.Rendered) -> bytes:
-    """Raises the request's error."""
-    prompts, fields = render.prompts_of(result), []
-    for parts in map(_encoding_parts, prompts):
-        fields += [field_header(wire.RenderResponse.PROMPTS_FIELD_NUMBER, sum(map(len, parts))), *parts]
-    return b"".join([*fields, wire.RenderResponse(text=prompts[0].text).SerializeToString()])
+def render_reply(prompts: Sequence[Encoded]) -> bytes:
+    parts = []
+    for prompt in prompts:
+        parts += field(wire.RenderResponse.PROMPTS_FIELD_NUMBER, _encoding_parts(prompt))
+    if prompts[0].text:
+        parts += field(wire.RenderResponse.TEXT_FIELD_NUMBER, [prompts[0].text])
+    return b"".join(parts)
+
+
+def text_reply(text: bytes) -> bytes:
+    return b"".join(field(wire.DecodeResponse.TEXT_FIELD_NUMBER, [text])) if text else b""
+
+
+def batch_reply(results: Sequence[Encoded | bytes | RequestError]) -> bytes:
+    """EncodeBatchResponse and DecodeBatchResponse number their fields alike."""
+    parts = []
+    for result in results:
+        if isinstance(result, RequestError):
+            outcome = field(wire.EncodeResult.ERROR_FIELD_NUMBER, [error_reply(result).SerializeToString()])
+        else:
+            value = [result] if isinstance(result, bytes) else _encoding_parts(result)
+            outcome = field(wire.EncodeResult.ENCODING_FIELD_NUMBER, value)
+        parts += field(wire.EncodeBatchResponse.RESULTS_FIELD_NUMBER, outcome)
+    return b"".join(parts)
+
+
+def field(number: int, parts: list[bytes]) -> list[bytes]:
+    """Protobuf would copy a long value with the GIL held, where joining these lets go of it."""
+    return [field_header(number, sum(map(len, parts))), *parts]
 
 
 def _encoding_parts(encoded: Encoded) -> list[bytes]:

@@ -4,10 +4,12 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, NamedTuple
 
-from tokend.errors import Draining, Overloaded
+from tokend.errors import Draining
+from tokend.scheduling.bound import Bound, Holding
 from tokend.scheduling.call import Call
 from tokend.scheduling.limits import KIB, MIB, Limits
 from tokend.scheduling.service import Service
+from tokend.transport.credentials import BearerToken
 from tokend.transport.rpc import unary
 from tokend.transport.rpc.decode_stream import DecodeStream
 from tokend.transport.rpc.encode_stream import EncodeStream
@@ -30,6 +32,10 @@ _UNARY: dict[str, UnaryHandler] = {
 _STREAMS: dict[str, StreamHandler] = {"EncodeStream": EncodeStream, "DecodeStream": DecodeStream}
 # The values of the metrics' method label.
 METHODS = (*_UNARY, *_STREAMS)
+# Calls that are open at once, on one connection and on all of a worker's together.
+MAX_CALLS = 16384
+# Calls that need no token have room of their own: in all, on one connection, and in bytes.
+_TOKENLESS_CALLS, _TOKENLESS_CALLS_EACH, TOKENLESS_BYTES = 4096, 100, 4 * KIB
 
 
 class Method(NamedTuple):
@@ -41,48 +47,51 @@ class Method(NamedTuple):
 
 def max_message_bytes(limits: Limits, method: Method) -> int:
     """A stream's message may hold a request that is over the limit, which then fails alone."""
-    return 2 * limits.max_request_bytes + MIB if method.name else 4 * KIB
+    return 2 * limits.max_request_bytes + MIB if method.name else TOKENLESS_BYTES
+
+
+def tokenless_bound() -> Bound:
+    refusal = "this caller has too many health and reflection calls open; close some"
+    return Bound(_TOKENLESS_CALLS, refusal, most_each=_TOKENLESS_CALLS_EACH)
 
 
 class Methods:
-    def __init__(self, service: Service) -> None:
-        self.service = service
+    def __init__(self, service: Service, token: BearerToken | None) -> None:
+        self.service, self.token = service, token
         self.health = health = Health()
-        self.by_path = {
+        by_path = {
             **{f"/{TOKENIZER}/{name}": Method(name, unary=run) for name, run in _UNARY.items()},
             **{f"/{TOKENIZER}/{name}": Method(name, stream=run) for name, run in _STREAMS.items()},
             f"/{HEALTH}/Check": Method("", unary=health.check),
             f"/{HEALTH}/Watch": Method("", stream=partial(HealthWatch, health)),
             **{f"/{name}/ServerReflectionInfo": Method("", stream=Reflection) for name in REFLECTIONS},
         }
+        self.by_path = {path.encode(): method for path, method in by_path.items()}
         self._streams: set[Stream] = set()
-        self._counted_streams = 0
-        self._gauge = service.metrics.streams.series(service.worker)
+        self._stream_slots = Bound(
+            service.limits.max_streams,
+            f"the worker has {service.limits.max_streams} open streams, and this caller has the most; "
+            "close some, or raise the server's --max-streams",
+            service.metrics.streams.series(service.worker),
+        )
+        self._tokenless_slots = tokenless_bound()
         self._is_draining = False
 
     async def serve_stream(self, handler: StreamHandler, opening: Call, channel: Channel) -> None:
-        counted = opening.is_counted
         if self._is_draining:
             raise Draining("the worker is shutting down; connect again")
-        if counted and self._counted_streams >= (limit := self.service.limits.max_streams):
-            raise Overloaded(
-                f"the worker has {limit} open streams; close some, or raise the server's --max-streams"
-            )
+        slots = self._stream_slots if opening.method else self._tokenless_slots
+        (slot := Holding(slots, opening.caller.key, opening.fail)).reserve(1)
         opening.is_counted = False  # From here on, its requests are.
         self._streams.add(stream := handler(self.service, opening, channel))
-        self._count_streams(counted)
         try:
             await stream.serve()
         finally:
             self._streams.remove(stream)
-            self._count_streams(-counted)
+            slot.free()
 
     def drain(self) -> None:
         """Streams answer what they have read, and end."""
         self._is_draining = True
         for stream in self._streams:
             stream.drain()
-
-    def _count_streams(self, change: int) -> None:
-        self._counted_streams += change
-        self._gauge.set(self._counted_streams)

@@ -1,10 +1,11 @@
 """gRPC's standard services: health and reflection."""
 
 import asyncio
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from google.protobuf.message import Message
+from google.protobuf import descriptor_pool
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha import reflection
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
@@ -66,7 +67,17 @@ class HealthWatch(Stream):
 class Reflection(Stream):
     async def _read(self) -> None:
         while (data := await self._next_message()) is not None:
-            requests = iter([messages.parse(ServerReflectionRequest, data)])
-            replies: Iterable[Message] = _REFLECTION.ServerReflectionInfo(requests, None)  # type: ignore[arg-type]
+            request = messages.parse(ServerReflectionRequest, data)
+            requests = iter([_about_service(request)])
+            replies: Iterable[Any] = _REFLECTION.ServerReflectionInfo(requests, None)  # type: ignore[arg-type]
             for reply in replies:
+                reply.original_request.CopyFrom(request)
                 await self._channel.write(reply.SerializeToString())
+
+
+def _about_service(request: ServerReflectionRequest) -> ServerReflectionRequest:
+    """grpcio finds no file by a method's name, but does by that of its service."""
+    with contextlib.suppress(KeyError):
+        method = descriptor_pool.Default().FindMethodByName(request.file_containing_symbol)
+        return ServerReflectionRequest(file_containing_symbol=method.containing_service.full_name)
+    return request

@@ -1,69 +1,79 @@
 """The unary methods. Each takes a request's bytes and gives its reply's, or raises."""
 
+import asyncio
 import json
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import version
+from typing import TypeVar
 
 from tokend.errors import RequestError, checked
 from tokend.scheduling.call import Call
+from tokend.scheduling.render import LARGE_REPLY_BYTES, prompts_of, reply_size
 from tokend.scheduling.service import Service
+from tokend.text.tasks import Encoded
 from tokend.transport.rpc import messages
 from tokend_client.proto import wire_pb2 as wire
+
+T = TypeVar("T")
 
 _VERSION = version("tokend")
 # A page is built on the event loop, so it is kept to a few milliseconds.
 _PAGE_TOKENS = 4096
+# What writing an item of a batch costs beyond its text, in bytes of text.
+_ITEM_BYTES = 512
 
 
 async def encode(service: Service, call: Call, data: bytes) -> bytes:
-    [result] = await messages.submit_text(service, call, data)
-    return messages.encoding_reply(checked(result))
+    request = messages.parse(wire.EncodeRequest, data)
+    served = service.select(call, request.model, request.fingerprint)
+    job = service.encode(call, served, (request.text,), messages.options_of(request))
+    del request  # A copy of a long prompt should not wait in the queue beside the job's.
+    [result] = await job
+    if (size := reply_size(encoded := checked(result))) <= LARGE_REPLY_BYTES:
+        return messages.encoding_reply(encoded)
+    return await _write(service, partial(messages.encoding_reply, encoded), size)
 
 
 async def encode_chat(service: Service, call: Call, data: bytes) -> bytes:
-    [result] = await messages.submit_chat(service, call, data)
-    return messages.chat_reply(checked(result))
+    served, chat, options = await _read(partial(messages.read_chat, service, call, data), data)
+    [result] = await service.encode_chat(call, served, chat, options, data)
+    return await _write(
+        service, partial(messages.chat_reply, encoded := checked(result)), reply_size(encoded)
+    )
 
 
 async def render(service: Service, call: Call, data: bytes) -> bytes:
     [result] = await messages.submit_body(service, call, data)
-    return messages.render_reply(result)
+    prompts = prompts_of(result)
+    return await _write(service, partial(messages.render_reply, prompts), sum(map(reply_size, prompts)))
 
 
 async def encode_batch(service: Service, call: Call, data: bytes) -> bytes:
-    messages.check_item_count(service, data, "max_batch_items")
+    await _read(partial(messages.check_item_count, service, data, "max_batch_items"), data)
     request = messages.parse(wire.EncodeBatchRequest, data)
     served = service.select(call, request.model, request.fingerprint)
     service.check_batch_length(len(request.texts))
-    reply = wire.EncodeBatchResponse()
-    for result in await service.encode(call, served, list(request.texts), messages.options_of(request)):
-        if isinstance(result, RequestError):
-            reply.results.add(error=messages.error_reply(result))
-        else:
-            reply.results.add().encoding.MergeFromString(messages.encoding_reply(result))
-    return reply.SerializeToString()
+    results = await service.encode(call, served, list(request.texts), messages.options_of(request))
+    return await _write_batch(service, results)
 
 
 async def decode(service: Service, call: Call, data: bytes) -> bytes:
-    request = messages.parse_with_ids(wire.DecodeRequest, data)
+    request = await _read(partial(messages.parse_with_ids, wire.DecodeRequest, data), data)
     served = service.select(call, request.model, request.fingerprint)
     skip = messages.flag(request, "skip_special_tokens", True)
     [result] = await service.decode(call, served, (request.ids,), skip)
-    return wire.DecodeResponse(text=checked(result)).SerializeToString()
+    return await _write(service, partial(messages.text_reply, text := checked(result)), len(text))
 
 
 async def decode_batch(service: Service, call: Call, data: bytes) -> bytes:
-    messages.check_item_count(service, data, "max_batch_items")
-    request = messages.parse_with_ids(wire.DecodeBatchRequest, data)
+    await _read(partial(messages.check_item_count, service, data, "max_batch_items"), data)
+    request = await _read(partial(messages.parse_with_ids, wire.DecodeBatchRequest, data), data)
     served = service.select(call, request.model, request.fingerprint)
     service.check_batch_length(len(request.sequences))
     skip = messages.flag(request, "skip_special_tokens", True)
-    reply = wire.DecodeBatchResponse()
-    for result in await service.decode(call, served, [sequence.ids for sequence in request.sequences], skip):
-        if isinstance(result, RequestError):
-            reply.results.add(error=messages.error_reply(result))
-        else:
-            reply.results.add(text=result)
-    return reply.SerializeToString()
+    results = await service.decode(call, served, [sequence.ids for sequence in request.sequences], skip)
+    return await _write_batch(service, results)
 
 
 async def get_info(service: Service, call: Call, data: bytes) -> bytes:
@@ -100,7 +110,7 @@ async def get_vocabulary(service: Service, call: Call, data: bytes) -> bytes:
     request = messages.parse(wire.GetVocabularyRequest, data)
     model = service.select(call, request.model, request.fingerprint).model
     ids = range(request.first_id, model.backend.vocab_size)[:_PAGE_TOKENS]
-    added = model.vocabulary.added  # The engine would spell these as normalized.
+    added = model.vocabulary.added  # The backend would spell these as normalized.
     tokens = [added[each].content if each in added else model.backend.token(each) or "" for each in ids]
     reply = wire.GetVocabularyResponse(tokens=tokens)
     if request.first_id == 0:
@@ -112,3 +122,17 @@ async def get_vocabulary(service: Service, call: Call, data: bytes) -> bytes:
         }
         reply.attributes_json = json.dumps(model.attributes | derived).encode()
     return reply.SerializeToString()
+
+
+async def _read(read: Callable[[], T], data: bytes) -> T:
+    return await asyncio.to_thread(read) if len(data) > messages.LARGE_BYTES else read()
+
+
+async def _write(service: Service, write: Callable[[], bytes], size: int) -> bytes:
+    return await service.batcher.write_reply(write, size) if size > LARGE_REPLY_BYTES else write()
+
+
+async def _write_batch(service: Service, results: Sequence[Encoded | bytes | RequestError]) -> bytes:
+    size = sum([reply_size(each) for each in results if isinstance(each, Encoded)])
+    size += sum([_ITEM_BYTES + len(each) for each in results if isinstance(each, bytes)])
+    return await _write(service, partial(messages.batch_reply, results), size)

@@ -1,4 +1,4 @@
-"""Reads a call's messages. Flow control is the back-pressure: bytes are acknowledged only once admitted."""
+"""Reads a call's messages. Flow control is the back-pressure: bytes are acknowledged only once wanted."""
 
 import asyncio
 import math
@@ -11,7 +11,7 @@ from tokend.transport.rpc.http2.framing import PREFIX, Chunks
 
 class MessageReader:
     __slots__ = (
-        "_acknowledge", "_arrived", "_chunks", "_wanted", "is_ended", "unacknowledged", "waiting_since",
+        "_acknowledge", "_arrived", "_chunks", "_unacknowledged", "_wanted", "is_ended", "waiting_since",
     )  # fmt: skip
 
     def __init__(self, acknowledge: Callable[[int], None]) -> None:
@@ -20,13 +20,18 @@ class MessageReader:
         self.is_ended = False
         self._arrived: asyncio.Future[None] | None = None
         # The size that is being waited for, and what has arrived beyond it.
-        self._wanted = self.unacknowledged = 0
+        self._wanted = self._unacknowledged = 0
         # Since when a message has been part-way in.
         self.waiting_since = math.inf
 
+    @property
+    def size(self) -> int:
+        """What has arrived, and has not been taken."""
+        return self._chunks.size
+
     def feed(self, data: bytes, is_last: bool) -> None:
         self._chunks.add(data)
-        self.unacknowledged += len(data)
+        self._unacknowledged += len(data)
         self.is_ended |= is_last
         self._admit()
         if self._arrived and not self._arrived.done() and (is_last or self._chunks.size >= self._wanted):
@@ -63,8 +68,8 @@ class MessageReader:
 
     def _admit(self) -> None:
         beyond = max(0, self._chunks.size - self._wanted)
-        if self.unacknowledged > beyond:
-            admitted, self.unacknowledged = self.unacknowledged - beyond, beyond
+        if self._unacknowledged > beyond:
+            admitted, self._unacknowledged = self._unacknowledged - beyond, beyond
             self._acknowledge(admitted)
 
     def _take(self, size: int) -> bytes:

@@ -5,26 +5,79 @@ import contextlib
 import math
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from tokend.errors import OverLimit, Overloaded, RequestError, Unimplemented
-from tokend.scheduling.call import SMALL_BYTES, Call, Headers
+from tokend.errors import InvalidInput, OverLimit, RequestError, Unimplemented
+from tokend.scheduling.call import SMALL_BYTES, Call, Caller, Headers
+from tokend.scheduling.service import Service
 from tokend.transport.compression import inflate
 from tokend.transport.rpc.http2 import framing
-from tokend.transport.rpc.http2.framing import PREFIX
+from tokend.transport.rpc.http2.framing import PREFIX, Fields
 from tokend.transport.rpc.http2.reader import MessageReader
-from tokend.transport.rpc.methods import Method, StreamHandler, UnaryHandler, max_message_bytes
-
-if TYPE_CHECKING:
-    from tokend.transport.rpc.http2.connection import Http2Connection
+from tokend.transport.rpc.methods import (
+    TOKENLESS_BYTES,
+    Method,
+    Methods,
+    StreamHandler,
+    UnaryHandler,
+    max_message_bytes,
+)
 
 _RETRY_SECONDS = 0.01
+# A stream's window can hold 50,000 messages, and reading them never has to wait.
+_MESSAGES_PER_TURN = 8
+_TOKENLESS_HEADERS = (b"grpc-timeout", b"grpc-encoding")
+
+
+class Streams(Protocol):
+    """What a call needs of its connection."""
+
+    service: Service
+    caller: Caller
+    methods: Methods
+
+    def acknowledge(self, stream_id: int, size: int) -> None: ...
+
+    def send_reply(self, stream_id: int, headers: Fields, data: bytes) -> None: ...
+
+    def send_message(self, stream_id: int, data: bytes, with_headers: bool) -> bool: ...
+
+    def send_trailers(self, stream_id: int, trailers: Fields) -> None: ...
+
+    def send_only_trailers(self, stream_id: int, fields: Fields) -> None: ...
+
+
+def open_rpc(connection: Streams, stream_id: int, headers: Headers) -> "Rpc":
+    """The call that a new stream is. It has been answered already if it is refused."""
+    method = connection.methods.by_path.get(headers.get(b":path", b""))
+    is_grpc = headers.get(b"content-type", b"").startswith(framing.CONTENT_TYPE)
+    if not is_grpc or headers[b":method"] != b"POST":
+        connection.service.count_refusal("protocol")
+        error = Unimplemented("this port serves gRPC; the HTTP routes are on the address of --http")
+        # Not 200, which a plain HTTP client would take for success.
+        (rpc := Rpc(connection, stream_id)).refuse(error, b"405" if is_grpc else b"415")
+        return rpc
+    if method is None:
+        connection.service.count_refusal("unknown_method")
+        error = Unimplemented("there is no such method; check its name, or upgrade the server")
+        (rpc := Rpc(connection, stream_id)).refuse(error)
+        return rpc
+    if method.unary is not None:
+        unary = UnaryRpc(connection, stream_id)
+        unary.handler = method.unary
+        unary.open(method.name, headers)
+        return unary
+    assert method.stream is not None
+    stream = StreamRpc(connection, stream_id)
+    stream.open(method.name, headers)
+    stream.start(method, method.stream)
+    return stream
 
 
 class Rpc:
     __slots__ = ("_connection", "_id", "_reader", "call", "is_answered", "unread_since")
 
-    def __init__(self, connection: "Http2Connection", stream_id: int) -> None:
+    def __init__(self, connection: Streams, stream_id: int) -> None:
         self._connection, self._id = connection, stream_id
         self._reader: MessageReader | None = None
         self.call: Call | None = None
@@ -39,7 +92,12 @@ class Rpc:
 
     def open(self, name: str, headers: Headers) -> None:
         try:
-            call = self.call = self._connection.caller.open(name, headers, self.respond)
+            connection = self._connection
+            if not name:
+                headers = {key: headers[key][:16] for key in _TOKENLESS_HEADERS if key in headers}
+            elif connection.methods.token is not None:
+                connection.methods.token.check(connection.caller, name, headers)
+            call = self.call = connection.caller.open(name, headers, self.respond)
             if b"grpc-timeout" in headers:
                 call.expire_after(framing.seconds_of(headers[b"grpc-timeout"]))
             if b"grpc-encoding" in headers and headers[b"grpc-encoding"] not in framing.ENCODINGS:
@@ -80,9 +138,10 @@ class Rpc:
 
 
 class UnaryRpc(Rpc):
-    __slots__ = ("handler",)
+    __slots__ = ("_arrived", "handler")
 
     handler: UnaryHandler
+    _arrived: int
 
     def on_data(self, data: bytes, is_last: bool) -> None:
         call, size = self.call, len(data) - PREFIX.size
@@ -90,6 +149,7 @@ class UnaryRpc(Rpc):
             super().on_data(data, is_last)
         elif self._reader is not None:
             self._reader.feed(data, is_last)
+            self._charge(call, len(data), is_last)
         elif is_last and size >= 0 and PREFIX.unpack_from(data) == (0, size):
             # Nearly every short call: one whole message in one frame.
             self._connection.acknowledge(self._id, len(data))
@@ -102,7 +162,17 @@ class UnaryRpc(Rpc):
         else:
             reader = self._new_reader()
             reader.feed(data, is_last)
-            call.run(self._read_and_handle(call, reader))
+            self._arrived = -PREFIX.size
+            self._charge(call, len(data), is_last)
+            if not call.ended:
+                call.run(self._read_and_handle(call, reader))
+
+    def _charge(self, call: Call, size: int, is_last: bool) -> None:
+        self._arrived += size
+        try:
+            _admit(call, max(self._arrived, 0), is_last)
+        except RequestError as error:
+            call.fail(error)
 
     @property
     def waiting_since(self) -> float:
@@ -123,31 +193,41 @@ class UnaryRpc(Rpc):
         if (prefix := await reader.prefix()) is None:
             raise Unimplemented("the call has no message; send exactly one")
         is_compressed, length = prefix
-        call.receive(length)
+        call.expect(length)
         data = await reader.body(length)
         if await reader.prefix() is not None:
             raise Unimplemented("the call has a second message; send exactly one, or use a stream")
         if is_compressed:
             _check_encoding(call)
-            data = await inflate(data, call.receive)
+            data = await inflate(data, partial(_admit, call))
         return await self.handler(self._connection.service, call, data)
 
 
 class StreamRpc(Rpc):
     """It is also the stream's Channel."""
 
-    __slots__ = ("_buffered", "_has_headers", "_limit", "_message", "_opening", "_task", "_writable")
+    __slots__ = (
+        "_buffered",
+        "_has_headers",
+        "_limit",
+        "_message",
+        "_opening",
+        "_reads",
+        "_task",
+        "_writable",
+    )
 
-    def __init__(self, connection: "Http2Connection", stream_id: int) -> None:
+    def __init__(self, connection: Streams, stream_id: int) -> None:
         super().__init__(connection, stream_id)
         self._task: asyncio.Task[None] | None = None
         self._writable: asyncio.Future[None] | None = None
         self._has_headers = False
+        self._reads = 0
 
     def start(self, method: Method, handler: StreamHandler) -> None:
         if (call := self.call) is not None:
             self._opening, self._limit = call, max_message_bytes(self._connection.service.limits, method)
-            self._message, self._buffered = call.allocate(), call.allocate()
+            self._message, self._buffered = call.allocate(is_message=True), call.allocate(is_message=True)
             self._new_reader()
             self._task = asyncio.create_task(self._serve(handler, call))
 
@@ -156,7 +236,11 @@ class StreamRpc(Rpc):
             super().on_data(data, is_last)
         else:
             self._reader.feed(data, is_last)
-            self._buffered.resize(self._reader.unacknowledged)
+            self._buffered.resize(self._reader.size)
+            if self._reader.waiting_since < math.inf:
+                self._buffered.transfer(len(data))
+            if not self.call.method and self._reader.size > TOKENLESS_BYTES + PREFIX.size:
+                self.call.fail(_too_much_without_token())
 
     def on_writable(self) -> None:
         super().on_writable()
@@ -177,16 +261,22 @@ class StreamRpc(Rpc):
     async def read(self) -> bytes | None:
         assert self._reader is not None
         self._message.resize(0)
+        self._reads += 1
+        if not self._reads % _MESSAGES_PER_TURN:
+            await asyncio.sleep(0)
         if (prefix := await self._reader.prefix()) is None:
             return None
         is_compressed, length = prefix
         self._check_size(length)
-        while not self._has_room(length):  # A refusal would fail every other request of the stream.
+        # Giving way would fail every other request of the stream, so a large message waits instead.
+        while length > SMALL_BYTES and not self._buffered.could_grow(max(length - self._reader.size, 0)):
             await asyncio.sleep(_RETRY_SECONDS)
-        self._message.resize(length)
-        self._buffered.resize(0)
+        self._buffered.resize(self._reader.size)
+        self._buffered.transfer(0)
         data = await self._reader.body(length)
-        self._buffered.resize(self._reader.unacknowledged)
+        self._buffered.end_transfer()
+        self._buffered.resize(self._reader.size)
+        self._message.resize(length)
         if is_compressed:
             _check_encoding(self._opening)
             data = await inflate(data, self._admit_inflated)
@@ -204,24 +294,25 @@ class StreamRpc(Rpc):
 
     async def _serve(self, handler: StreamHandler, call: Call) -> None:
         with contextlib.suppress(Exception), call:  # The call reports it.
-            await self._connection.server.methods.serve_stream(handler, call, self)
+            await self._connection.methods.serve_stream(handler, call, self)
 
     def _check_size(self, size: int) -> None:
         if size > self._limit:
             raise OverLimit(f"a stream's message of {size} bytes", self._limit, "--max-request-bytes")
 
-    def _has_room(self, size: int) -> bool:
-        try:
-            if size > SMALL_BYTES:
-                self._opening.make_room(size, headroom=size)
-        except Overloaded:
-            return False
-        return True
-
     def _admit_inflated(self, size: int) -> None:
         self._check_size(size)
-        self._opening.make_room(0, headroom=size + SMALL_BYTES)
         self._message.resize(size)
+
+
+def _admit(call: Call, size: int, is_whole: bool = True) -> None:
+    if size > TOKENLESS_BYTES and not call.method:
+        raise _too_much_without_token()
+    call.receive(size, is_whole)
+
+
+def _too_much_without_token() -> InvalidInput:
+    return InvalidInput(f"health and reflection take {TOKENLESS_BYTES} bytes at a time; send less")
 
 
 def _check_encoding(call: Call) -> None:

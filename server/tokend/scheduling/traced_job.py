@@ -7,10 +7,9 @@ from tokend.errors import RequestError
 from tokend.scheduling.batch import Batch, Job
 from tokend.scheduling.batcher import Batcher
 from tokend.scheduling.call import Call
+from tokend.telemetry.call_log import Attributes
 from tokend.text.backends.interface import ID_BYTES
 from tokend.text.tasks import Encoded
-
-Attributes = dict[str, str | int | float | bool]
 
 
 class TracedJob(Job[Any]):
@@ -57,7 +56,7 @@ class TracedBatcher(Batcher):
 
     job_type: Callable[..., Job[Any]] = TracedJob
 
-    def __init__(self, jobs: dict[Call, Any], *arguments: Any) -> None:
+    def __init__(self, jobs: dict[Any, Any], *arguments: Any) -> None:
         super().__init__(*arguments)
         self._jobs = jobs
 
