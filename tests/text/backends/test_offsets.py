@@ -89,7 +89,7 @@ def assert_offsets_match(loaded, location):
         assert memoryview(encode(loaded, text).ids).cast("I").tolist() == ids, text
         # Chunks of a few ids end inside characters, and beside added tokens and prepended spaces.
         for chunk_ids in (offsets_module.CHUNK_IDS, rng.randint(1, 4)):
-            with mock.patch.object(offsets_module, "CHUNK_IDS", chunk_ids):
+            with mock.patch.multiple(offsets_module, CHUNK_IDS=chunk_ids, _SLICE_BYTES=chunk_ids + 2):
                 for unit, length in LENGTHS.items():
                     expected = [tuple(length(text[:bound]) for bound in span) for span in offsets]
                     assert spans(encode(loaded, text, offsets=unit)) == expected, (text, unit, chunk_ids)

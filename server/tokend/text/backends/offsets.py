@@ -1,26 +1,25 @@
 """Where each token lies in its text, as `tokenizers` 0.23 reports it.
 
-Engines give only ids. But the tokens of a Gemma-style or byte-level vocabulary spell their text, so
+Backends give only ids. But the tokens of a Gemma-style or byte-level vocabulary spell their text, so
 offsets are sums of lengths. Every call checks the spelling against the text, and refuses if they differ.
 A token that holds part of a character spans the whole character.
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokend.errors import InvalidInput
-from tokend.text.backends.vocabulary import METASPACE, Vocabulary
+from tokend.text.backends.vocabulary import CHUNK_IDS, METASPACE, Vocabulary
 from tokend.text.spec import Json, steps_of
 from tokend.text.tasks import OffsetUnit
 
 Indices = NDArray[np.integer[Any]]
 
-# The work on an id takes some 200 bytes, so a long text is done this many ids at a time.
-CHUNK_IDS = 8192
-
+_SLICE_BYTES = 1 << 20
 _MAX_CHARACTER_BYTES = 4
 _TRIMMED = "Ġ \t\n\v\f\r\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
     map(chr, range(0x2000, 0x200B))
@@ -97,7 +96,7 @@ class _Cursor:
     def __init__(self, original: bytes, has_metaspace: bool, unit: OffsetUnit) -> None:
         self._original, self._unit = original, unit
         # Spaces and metaspaces share tokens. Making both spaces moves bytes, but not characters.
-        self.text = original.replace(METASPACE, b" ") if has_metaspace else original
+        self.text = _with_spaces(original) if has_metaspace else original
         self.position = 0
         # Where the character at `position` starts: in the bytes of `text`, in characters and in units.
         self._byte = self._character = self._units = 0
@@ -149,6 +148,18 @@ class _Cursor:
             is_pair = np.frombuffer(window, np.uint8)[starts[:-1]] >= 0xF0
             starts = np.append(0, (is_pair + 1).cumsum())
         return starts + self._units
+
+
+def _with_spaces(text: bytes) -> bytes:
+    """In slices, since each call holds the GIL. A text with no metaspace is not copied."""
+    cuts = [0]
+    while cuts[-1] < len(text):
+        end = cuts[-1] + _SLICE_BYTES
+        across = text.find(METASPACE, end - 2, end + 2)
+        cuts.append(end if across < 0 else across + len(METASPACE))
+    if not any(text.find(METASPACE, start, end) >= 0 for start, end in pairwise(cuts)):
+        return text
+    return b"".join([text[start:end].replace(METASPACE, b" ") for start, end in pairwise(cuts)])
 
 
 def _begins_character(text: bytes) -> NDArray[np.bool_]:

@@ -3,15 +3,14 @@
 import functools
 import re
 from collections.abc import Sequence
-from typing import cast
-
-import numpy as np
 
 from tokend.text.backends.byte_level import token_to_bytes
 from tokend.text.backends.interface import Backend, view_ids
 from tokend.text.spec import AddedToken, Json, steps_of
 
 METASPACE = "▁".encode()
+# Work on ids holds the GIL, and for offsets takes some 200 bytes each, so it is done this many at a time.
+CHUNK_IDS = 8192
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -41,9 +40,10 @@ class Vocabulary:
         self.token = functools.cache(lambda token_id: backend.token(token_id) or "")
 
     def tokens(self, ids: bytes) -> list[str]:
-        view = view_ids(ids)
-        # Told its length, numpy allocates once. A list that grows would be copied several times.
-        return cast(list[str], np.fromiter(map(self.token, view), object, len(view)).tolist())
+        view, tokens = view_ids(ids), list[str]()
+        for start in range(0, len(view), CHUNK_IDS):
+            tokens += map(self.token, view[start : start + CHUNK_IDS])
+        return tokens
 
     def bytes_of(self, token_id: int) -> bytes:
         """The text of a token, with a space for each metaspace. It may hold part of a character."""

@@ -22,7 +22,6 @@ _IGNORED_KWARGS = {
     *("min_pixels", "max_pixels", "max_soft_tokens", "do_pan_and_scan"),
 }
 _Number = bool | Annotated[int, msgspec.Meta(gt=-(1 << 62), lt=1 << 62)] | float
-_IgnoredValue = _Number | Annotated[list[_Number], msgspec.Meta(max_length=64)]
 # The kwargs are hashed again for each image.
 _Kwargs = Annotated[dict[Annotated[str, msgspec.Meta(max_length=64)], Any], msgspec.Meta(max_length=64)]
 
@@ -80,7 +79,7 @@ class Family(ABC):
         given = _converted("size or name", kwargs, _Kwargs).items()
         shared = {name: value for name, value in given if value is not None and name not in skipped}
         for name in _IGNORED_KWARGS.intersection(shared).difference(self.kwarg_types):
-            _converted(name, shared.pop(name), _IgnoredValue)
+            _converted(name, shared.pop(name), _Number)
         scoped = _converted("images_kwargs", kwargs.get("images_kwargs", {}), _Kwargs)
         return self._with(self._checked(shared))._with(self._checked(scoped))
 

@@ -1,11 +1,12 @@
 """Content escaping: only the template's own control tokens get their ids. The text does not change.
 
-Engines cannot be told to overlook a token that is not special. So the prompt is cut in the middle of
+Backends cannot be told to overlook a token that is not special. So the prompt is cut in the middle of
 each marker that came from the caller, and the pieces are encoded apart. The ids are then checked, since
 a normalizer or the vocabulary itself could still make a control token out of other text.
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,8 @@ from tokend.text.tasks import Chat
 
 # Each piece costs far more than its few bytes of text.
 MAX_MARKERS = 100_000
+# A search holds the GIL, so it covers this much at a time.
+WINDOW_BYTES = 64 << 10
 
 
 @dataclass(slots=True)
@@ -38,6 +41,7 @@ class Escaper:
         self._tagged = TaggedTemplate(template, controls)
         self._ids = {text.encode(): token_id for text, token_id in controls.items()}
         self._cuts = {text.encode(): _cut_in(text, controls) for text in controls}
+        self._longest = max(map(len, self._ids), default=0)
         # One pattern for each first character: `re` scans for a literal far faster than for a set.
         self._markers = [
             re.compile(longest_of(text for text in controls if text[0] == first).encode())
@@ -104,11 +108,8 @@ class Escaper:
         own = iter(spans)
         beyond = (len(prompt), len(prompt) + 1)
         own_start, own_end = next(own, beyond)
-        position = 0
-        # Markers may overlap, so each search resumes just after the start of the last.
-        while marker := markers.search(prompt, position):
+        for marker in self._matches(markers, prompt):
             start, end = marker.span()
-            position = start + 1
             while own_end <= start:
                 own_start, own_end = next(own, beyond)
             if start < own_start:
@@ -118,6 +119,14 @@ class Escaper:
             if len(cuts) > MAX_MARKERS:
                 raise InvalidInput(f"the chat has over {MAX_MARKERS} control tokens to escape; send fewer")
         return cuts
+
+    def _matches(self, markers: re.Pattern[bytes], prompt: bytes) -> Iterator[re.Match[bytes]]:
+        for position in range(0, len(prompt), WINDOW_BYTES):
+            end = position + WINDOW_BYTES
+            while (marker := markers.search(prompt, position, end + self._longest)) and marker.start() < end:
+                yield marker
+                # Markers may overlap, so each search resumes just after the start of the last.
+                position = marker.start() + 1
 
     def _leaves_whole(self, template: ChatTemplate, harmless: Chat) -> bool:
         prompt = template.sample(harmless).encode()

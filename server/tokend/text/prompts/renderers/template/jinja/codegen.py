@@ -10,14 +10,28 @@ from typing import Any
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame, MacroRef
 
+from tokend.text.prompts.renderers.template.jinja.large_values import MAX_CHARS
+
+PRINTABLE_FILTER = "_printable"
 # The Python before and after the value, for tests without arguments.
 _INLINE_TESTS = {
     "string": ("isinstance(", ", str)"),
     "defined": ("(not isinstance(", ", Undefined))"),
     "undefined": ("isinstance(", ", Undefined)"),
 }
-# The method of `str` that does the same, for filters without arguments.
-_INLINE_FILTERS = {"trim": "strip", "upper": "upper", "lower": "lower"}
+# What does the same to a `str`, for filters without arguments.
+_INLINE_FILTERS = {"trim": ".strip()", "upper": ".upper()", "lower": ".lower()", PRINTABLE_FILTER: ""}
+
+
+def mark_printed(tree: nodes.Template) -> None:
+    """Puts a filter on each value that Jinja makes a string of."""
+    for node in list(tree.find_all((nodes.Output, nodes.Concat))):
+        node.nodes = [
+            child
+            if isinstance(child, nodes.TemplateData | nodes.Const)
+            else nodes.Filter(child, PRINTABLE_FILTER, [], [], None, None, lineno=child.lineno)
+            for child in node.nodes
+        ]
 
 
 class BoundedCodeGenerator(CodeGenerator):
@@ -98,9 +112,10 @@ class BoundedCodeGenerator(CodeGenerator):
             super().visit_Filter(node, frame)
             return
         text = self.temporary_identifier()
-        self.write(f"({text}.{_INLINE_FILTERS[node.name]}() if type({text} := ")
+        self.write(f"({text}{_INLINE_FILTERS[node.name]} if type({text} := ")
         self.visit(node.node, frame)
-        self.write(f") is str else {self.filters[node.name]}({text}))")
+        is_short = f" and len({text}) <= {MAX_CHARS}" if node.name in ("upper", "lower") else ""
+        self.write(f") is str{is_short} else {self.filters[node.name]}({text}))")
 
     def _write_key_lookup(self, node: nodes.Node, key: str, fallback: str, frame: Frame) -> None:
         owner = self.temporary_identifier()

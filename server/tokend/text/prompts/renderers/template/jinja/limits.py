@@ -1,5 +1,6 @@
 """Bounds on one render. The template is the operator's, but the values that drive it are the caller's."""
 
+import io
 import time
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -44,13 +45,13 @@ class RenderLimits:
 
     def collect(self, chunks: Iterable[str]) -> bytes:
         """Encodes chunk by chunk: joined first, one emoji would make all the text four bytes a character."""
-        parts, room = [], self._max_bytes
+        output, room = io.BytesIO(), self._max_bytes
         for part in map(str.encode, chunks):
             room -= len(part)
             if room < 0:
                 raise self._over_limit()
-            parts.append(part)
-        return b"".join(parts)
+            output.write(part)
+        return output.getvalue()
 
     def _over_limit(self) -> OverLimit:
         return OverLimit("the size of the rendered chat", self._max_bytes, "--max-render-bytes")

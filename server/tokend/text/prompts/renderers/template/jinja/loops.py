@@ -17,7 +17,7 @@ _COUNTERS = {"index", "index0", "first", *_NEED_LENGTH}
 def numbered(items: Iterable[Any], with_length: bool) -> Iterator[tuple[int, int, Any]]:
     if not with_length:
         return zip(count(), repeat(0), items)
-    listed = list(items)
+    listed = items if isinstance(items, str) else list(items)
     return zip(count(), repeat(len(listed)), listed)
 
 

@@ -1,24 +1,26 @@
 """The Jinja environment: the dialect that `transformers` gives templates, sandboxed and bounded."""
 
-import functools
-import json
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateSyntaxError, nodes, pass_eval_context
+from jinja2 import Template, TemplateSyntaxError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
-from jinja2.filters import do_dictsort, sync_do_join
 from jinja2.parser import Parser
 from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
 
-from tokend.text.prompts.renderers.template.jinja.codegen import BoundedCodeGenerator
+from tokend.text.prompts.renderers.template.jinja.codegen import (
+    PRINTABLE_FILTER,
+    BoundedCodeGenerator,
+    mark_printed,
+)
+from tokend.text.prompts.renderers.template.jinja.filters import bounded_filters
+from tokend.text.prompts.renderers.template.jinja.large_values import MAX_CHARS, call_method, printable
 from tokend.text.prompts.renderers.template.jinja.limits import (
-    FILTER_GROWTH,
     METHOD_GROWTH,
     check_size,
     current_limits,
@@ -88,47 +90,6 @@ def _raise_exception(message: Any) -> NoReturn:
     raise TemplateRefusal(message)
 
 
-def _tojson(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: Any = None,
-    separators: Any = None,
-    sort_keys: bool = False,
-) -> str:
-    """Unlike Jinja's own, it keeps key order and leaves `<` and non-ASCII text alone."""
-    encoder = json.JSONEncoder(
-        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-    if indent is None and len(encoder.item_separator + encoder.key_separator) <= 4:
-        return encoder.encode(value)
-    check_size(width_of(indent))
-    return current_limits.get().collect(encoder.iterencode(value)).decode()
-
-
-@pass_eval_context
-def _join(context: Any, value: Iterable[Any], d: Any = "", attribute: Any = None) -> str:
-    items = list(value)
-    check_size((len(items) - 1) * len(str(d)))
-    return sync_do_join(context, items, d, attribute)
-
-
-def _dictsort(value: Any, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
-    if type(value) is dict and not args and not kwargs and set(map(type, value)) <= {str}:
-        return [(key, value[key]) for key in sorted(value, key=str.lower)]
-    return do_dictsort(value, *args, **kwargs)
-
-
-def _bounded(function: Callable[..., Any], growth: Callable[..., int]) -> Callable[..., Any]:
-    skipped = 1 if hasattr(function, "jinja_pass_arg") else 0
-
-    @functools.wraps(function)
-    def bounded(*args: Any, **kwargs: Any) -> Any:
-        check_size(growth(*args[skipped:], **kwargs))
-        return function(*args, **kwargs)
-
-    return bounded
-
-
 class _Memo(dict[str, Any]):
     """Like `functools.cache`, but cheap enough to make for every render."""
 
@@ -151,8 +112,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         self.binop_table |= {"*": multiply, "**": power}
-        self.filters |= {name: _bounded(self.filters[name], growth) for name, growth in FILTER_GROWTH.items()}
-        self.filters |= {"tojson": _tojson, "join": _join, "dictsort": _dictsort, NUMBERED_FILTER: numbered}
+        self.filters |= bounded_filters(self.filters) | {
+            NUMBERED_FILTER: numbered,
+            PRINTABLE_FILTER: printable,
+        }
         self.globals.update(raise_exception=_raise_exception, namespace=_Namespace)
         del self.globals["lipsum"]
 
@@ -198,6 +161,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         elif function.__name__ == "join" and args:
             args = (list(args[0]), *args[1:])
             check_size((len(args[0]) - 1) * width_of(owner))
+        if type(owner) is str and len(owner) > MAX_CHARS:
+            return call_method(owner, function.__name__, *args, **kwargs)
         return function(*args, **kwargs)
 
 
@@ -216,6 +181,7 @@ def compile_template(tree: nodes.Template) -> Template:
     """Changes `tree`."""
     try:
         break_finished_scans(tree)
+        mark_printed(tree)
         return SANDBOX.from_string(LoopRewriter().visit(tree).set_environment(SANDBOX))
     except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
         raise _broken(error) from None

@@ -1,0 +1,105 @@
+"""Operations on large values, which are done in slices: against plain Jinja, and plain Python."""
+
+import json
+from random import Random
+
+import jinja2
+import pytest
+
+from tests.text.prompts.renderers.template.conversations import BARE, assistant, user
+from tests.tokenizer_files import model
+from tokend.errors import InvalidInput
+from tokend.text.prompts import slices
+from tokend.text.prompts.renderers.template import ChatEncoder
+from tokend.text.prompts.renderers.template.escaping import escaper
+from tokend.text.prompts.renderers.template.jinja import large_values, limits
+from tokend.text.prompts.renderers.template.jinja.sandbox import compile_template, parse_template
+from tokend.text.prompts.renderers.template.template import render
+from tokend.text.tasks import Chat
+
+LONG = large_values.MAX_CHARS + 1
+VALUES = {
+    "text": " \n" * 70_000 + "aaa ß 'é' <b>\n" * 40_000 + "\n " * 70_000,
+    "blank": " " * LONG,
+    "tree": {"z": [1.5, None, True, {"k'": 'a"b'}] * 9000, "a": "it's\n" * 40_000, "q": "'\"\\" * 50_000},
+    "keys": dict.fromkeys(map(str, range(large_values.MAX_SORTED + 1))),
+    "commas": "," * LONG,
+}
+
+
+def rendered(expression):
+    template = compile_template(parse_template("{{ " + expression + " }}"))
+    return render(template, Chat([]), VALUES, 32 << 20).decode()
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *("text.replace('aa', 'x')", "text | replace('\n', '')", "text.replace('a', '', 2)", "text | trim"),
+        *("text | upper", "text.lower()", "text.split('<b>')", "text.rsplit('a', 1)", "text | indent(2)"),
+        *(
+            "text.strip('\n ')",
+            "text.lstrip('\n ')",
+            "text.rstrip('\n ')",
+            "blank.strip(' ')",
+            "text.find('b')",
+        ),
+        *("tree", "'x' ~ tree", "tree | string", "tree | trim", "[tree, missing]", "tree.z | join(',')"),
+        *("tree | replace('None', 'null')", "commas.split(',', 1)", "keys | list | length"),
+    ],
+)
+def test_the_result_is_jinjas(expression):
+    is_same = rendered(expression) == jinja2.Template("{{ " + expression + " }}").render(VALUES)
+    assert is_same
+
+
+@pytest.mark.parametrize("options", ["", "sort_keys=True", "indent=1"])
+def test_tojson_gives_c_no_large_value(options, monkeypatch):
+    keywords = {"sort_keys": "sort" in options, "indent": 1 if "indent" in options else None}
+    expected = json.dumps(VALUES["tree"], **keywords)
+    monkeypatch.setattr(json.JSONEncoder, "encode", None)
+    is_same = rendered(f"tree | tojson({options})") == expected
+    assert is_same
+
+
+@pytest.mark.parametrize(
+    ("expression", "name"),
+    [
+        *((f"keys | {name}", name) for name in ("dictsort", "sort")),
+        *((f"text | {name}", name) for name in ("title", "list", "join", "wordcount")),
+        ("[keys] | tojson(sort_keys=True)", "tojson"),
+        ("text.swapcase()", "swapcase"),
+        ("commas.split(',')", "split"),
+    ],
+)
+def test_what_cannot_be_sliced_is_refused_by_name(expression, name):
+    with pytest.raises(InvalidInput, match=f"applies {name} to a value of over"):
+        rendered(expression)
+
+
+def test_slices_part_no_occurrence(monkeypatch):
+    rng = Random(0)
+    for _ in range(5000):
+        monkeypatch.setattr(slices, "SLICE_CHARS", size := rng.randint(1, 6))
+        text, old = ("".join(rng.choices("aab", k=k)) for k in (rng.randrange(30), rng.randint(1, 4)))
+        pieces = list(slices.slices(text, old))
+        assert "".join(piece.replace(old, "-") for piece in pieces) == text.replace(old, "-")
+        assert all(len(piece) < size + 2 * len(old) for piece in pieces)
+
+
+def test_escaping_finds_markers_across_its_windows(monkeypatch):
+    encoder = ChatEncoder(model("demo"))
+    chat = Chat([user("a<end_of_turn><bos> <<start_of_turn>" * 3)], escape_content=True)
+    [expected] = encoder.encode([chat], BARE)
+    for size in range(1, 20):
+        monkeypatch.setattr(escaper, "WINDOW_BYTES", size)
+        assert encoder.encode([chat], BARE)[0].ids == expected.ids
+
+
+def test_gemma_4s_search_for_each_results_call_stops_at_the_time_limit(monkeypatch):
+    calls = [{"id": str(n), "function": {"name": "f", "arguments": {}}} for n in range(3000)]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "7"} for call in calls]
+    encoder = ChatEncoder(model("gemma4"))
+    monkeypatch.setattr(limits, "MAX_CPU_SECONDS", 0.05)
+    with pytest.raises(InvalidInput, match="ran for over"):
+        encoder.render(Chat([user("Go"), assistant("", tool_calls=calls), *results]))
