@@ -6,10 +6,11 @@ from random import Random
 import jinja2
 import pytest
 
+from tests.text.prompts.renderers.harmony.schemas import value
 from tests.text.prompts.renderers.template.conversations import BARE, assistant, user
 from tests.tokenizer_files import model
 from tokend.errors import InvalidInput
-from tokend.text.prompts import slices
+from tokend.text.prompts import json_output, slices
 from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.text.prompts.renderers.template.escaping import escaper
 from tokend.text.prompts.renderers.template.jinja import large_values, limits
@@ -21,8 +22,8 @@ LONG = large_values.MAX_CHARS + 1
 VALUES = {
     "text": " \n" * 70_000 + "aaa ß 'é' <b>\n" * 40_000 + "\n " * 70_000,
     "blank": " " * LONG,
-    "tree": {"z": [1.5, None, True, {"k'": 'a"b'}] * 9000, "a": "it's\n" * 40_000, "q": "'\"\\" * 50_000},
-    "keys": dict.fromkeys(map(str, range(large_values.MAX_SORTED + 1))),
+    "tree": {"z": [1.5, None, True, {"k'": 'a"b'}] * 4000, "a": "it's\n" * 40_000, "q": "'\"\\" * 50_000},
+    "keys": dict.fromkeys(map(str, range(json_output.MAX_SORTED + 1))),
     "commas": "," * LONG,
 }
 
@@ -57,9 +58,28 @@ def test_the_result_is_jinjas(expression):
 def test_tojson_gives_c_no_large_value(options, monkeypatch):
     keywords = {"sort_keys": "sort" in options, "indent": 1 if "indent" in options else None}
     expected = json.dumps(VALUES["tree"], **keywords)
-    monkeypatch.setattr(json.JSONEncoder, "encode", None)
+    sizes, encode = [], json.JSONEncoder.encode
+    monkeypatch.setattr(
+        json.JSONEncoder, "encode", lambda self, o: sizes.append(len(str(o))) or encode(self, o)
+    )
     is_same = rendered(f"tree | tojson({options})") == expected
-    assert is_same
+    assert is_same and max(sizes) == slices.SLICE_CHARS
+
+
+def test_json_in_chunks_is_pythons(monkeypatch):
+    rng = Random(0)
+    monkeypatch.setattr(slices, "SLICE_CHARS", 2)
+    for _ in range(1000):
+        given = [value(rng, 4), {1: (), 2.5: (float("nan"),)}]
+        encoder = json.JSONEncoder(
+            ensure_ascii=rng.random() < 0.5,
+            sort_keys=rng.random() < 0.5,
+            indent=rng.choice([None, 0, 2, "\t"]),
+            separators=rng.choice([None, (",", ":")]),
+        )
+        assert "".join(json_output.json_chunks(given, encoder)) == encoder.encode(given)
+    with pytest.raises(InvalidInput, match="sorts an object of over"):
+        rendered("[keys] | tojson(sort_keys=True)")
 
 
 @pytest.mark.parametrize(
@@ -67,7 +87,6 @@ def test_tojson_gives_c_no_large_value(options, monkeypatch):
     [
         *((f"keys | {name}", name) for name in ("dictsort", "sort")),
         *((f"text | {name}", name) for name in ("title", "list", "join", "wordcount")),
-        ("[keys] | tojson(sort_keys=True)", "tojson"),
         ("text.swapcase()", "swapcase"),
         ("commas.split(',')", "split"),
     ],

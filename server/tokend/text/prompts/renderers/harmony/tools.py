@@ -8,15 +8,17 @@ import json
 import math
 from collections.abc import Callable
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from tokend.errors import BadField
 from tokend.text.prompts.apis.conversation import Function
+from tokend.text.prompts.json_output import dumps
 from tokend.text.prompts.slices import slices
 from tokend.text.spec import Json
 
 _SCALARS = {"string": "string", "number": "number", "integer": "number", "boolean": "boolean"}
-_quoted = json.JSONEncoder(ensure_ascii=False).encode
+_quoted = partial(dumps, encoder=json.JSONEncoder(ensure_ascii=False))
 
 
 def tools_text(functions: list[Function], check_size: Callable[[int], None]) -> str:
@@ -76,7 +78,7 @@ class _Writer:
     def _properties(self, schema: Json, indent: str) -> None:
         self._comment(indent, _field(schema, "description", str))
         self.write("{\n")
-        required = {name for name in _strings(schema.get("required"))}  # noqa: C416 (it yields the GIL)
+        required = {name for name in _field(schema, "required", list) or () if isinstance(name, str)}
         for name, member in _object(schema.get("properties")).items():
             self._property(f"{indent}{name}{'' if name in required else '?'}:", _object(member), indent)
         self.write(indent + "}")

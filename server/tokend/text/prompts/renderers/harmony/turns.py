@@ -1,6 +1,5 @@
 """The Harmony messages that vLLM makes of a conversation, and of a Responses request's items."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from tokend.errors import BadField, InvalidInput
 from tokend.text.prompts.apis.conversation import LONGEST_NAME, Conversation, Function, Message
 from tokend.text.prompts.apis.response_tools import as_functions
 from tokend.text.prompts.apis.responses import Input, Item
+from tokend.text.prompts.json_output import dumps
 from tokend.text.spec import Json
 
 Content = str | list[str | Json] | None
@@ -125,7 +125,7 @@ def _is_lost(message: Message) -> bool:
 
 
 def _call(name: Any, arguments: Any) -> Turn:
-    text = json.dumps(arguments) if isinstance(arguments, dict) else _string(arguments or "")
+    text = dumps(arguments) if isinstance(arguments, dict) else _string(arguments or "")
     return Turn("assistant", [text], "commentary", _recipient(name))
 
 

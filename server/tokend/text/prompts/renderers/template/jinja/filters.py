@@ -7,9 +7,9 @@ from typing import Any
 from jinja2 import pass_eval_context
 from jinja2.filters import do_dictsort, sync_do_join
 
+from tokend.text.prompts.json_output import MAX_SORTED
 from tokend.text.prompts.renderers.template.jinja.large_values import (
     MAX_CHARS,
-    MAX_SORTED,
     call_method,
     check_length,
     printable,

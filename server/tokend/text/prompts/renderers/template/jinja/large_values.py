@@ -5,18 +5,16 @@ only to short texts is refused on a value that would take it long.
 """
 
 import json
-import marshal
 from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
 from tokend.errors import InvalidInput
+from tokend.text.prompts.json_output import is_large, json_chunks
 from tokend.text.prompts.renderers.template.jinja.limits import check_size, current_limits, width_of
 from tokend.text.prompts.slices import SLICE_CHARS, slices
 
-# One call into C takes up to some 40 ms on each of these.
+# One call into C takes up to some 40 ms on a text of this length.
 MAX_CHARS = 1 << 19
-MAX_SORTED = 1 << 16
-_MAX_PRINTED_BYTES = 128 << 10
 # The methods of `str` that only search and copy, and so are quick on any text.
 _SEARCHES = {
     *("count", "find", "rfind", "index", "rindex", "startswith", "endswith", "partition", "rpartition"),
@@ -26,9 +24,7 @@ _SEARCHES = {
 
 def printable(value: Any) -> Any:
     """The value, or its text if `str` would be slow."""
-    if type(value) not in (list, dict) or _size(value) <= _MAX_PRINTED_BYTES:
-        return value
-    return _repr(value)
+    return _repr(value) if type(value) in (list, dict) and is_large(value) else value
 
 
 def _repr(value: Any) -> str:
@@ -43,15 +39,6 @@ def _repr(value: Any) -> str:
     return repr(value)
 
 
-def _size(value: Any) -> int:
-    """`marshal` walks a value several times as fast as `json` and `repr`, since it formats nothing."""
-    try:
-        return len(marshal.dumps(value, 2))
-    except ValueError:  # It holds an object of Jinja's, and so is the template's own.
-        members = value.values() if isinstance(value, dict) else value
-        return sum(map(_size, members)) if isinstance(value, dict | list | tuple) else 0
-
-
 def tojson(
     value: Any,
     ensure_ascii: bool = False,
@@ -63,22 +50,14 @@ def tojson(
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
-    size = _size(value)
-    is_compact = indent is None and len(encoder.item_separator + encoder.key_separator) <= 4
-    if is_compact and size <= _MAX_PRINTED_BYTES:
+    if is_large(value):
+        chunks = json_chunks(value, encoder)
+    elif indent is None and len(encoder.item_separator + encoder.key_separator) <= 4:
         return encoder.encode(value)
-    if sort_keys:
-        _check_keys(value)
+    else:
+        chunks = encoder.iterencode(value)
     check_size(width_of(indent))
-    # Unlike `encode`, it is written in Python.
-    return current_limits.get().collect(encoder.iterencode(value)).decode()
-
-
-def _check_keys(value: Any) -> None:
-    if isinstance(value, dict):
-        check_length(value, MAX_SORTED, "tojson")
-    for member in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _check_keys(member)
+    return current_limits.get().collect(chunks).decode()
 
 
 def check_length(value: Any, most: int, operation: str) -> None:
