@@ -13,6 +13,7 @@ from tests.text.prompts.renderers.template.conversations import (
     ids_of,
     parts,
     uncached,
+    usable,
     user,
 )
 from tests.tokenizer_files import DEMO, edited_copy, folder, model, reference
@@ -26,7 +27,7 @@ END = "<end_of_turn>"
 
 
 def encoder_for(template, source="demo"):
-    loaded = load_model(str(source), chat_template=template)
+    loaded = load_model(str(source), chat_template=usable(template))
     return loaded, ChatEncoder(loaded)
 
 
