@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokend.errors import InvalidInput, OverLimit
-from tokend.text.prompts.json_input import parse_json
+from tokend.text.prompts.json_input import DEFAULT_JSON_LIMITS, ArgumentsParser, parse_json
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
@@ -56,3 +56,24 @@ def test_nesting_beyond_the_parser_is_over_the_limit():
 def test_bad_input_is_named(data, reason):
     with pytest.raises(InvalidInput, match=f"^the body .*{reason}"):
         parse_json(data, "the body", 64)
+
+
+def test_long_json_is_parsed_in_pieces_to_the_same_value():
+    long = "é" * 600_000
+    value = [{"z": [long, 10**30, {"k": long}], "": None, "a": {"b": [[], long]}}, 1.5, long]
+    data = b"\xef\xbb\xbf " + json.dumps(value, indent=1).encode()
+    parsed = parse_json(data, "the body", 5)
+    assert json.dumps(parsed) == json.dumps(value) and {type(key) for key in parsed[0]} == {str}
+    for too_shallow in (2, 4):
+        with pytest.raises(InvalidInput, match="--max-json-depth"):
+            parse_json(data, "the body", too_shallow)
+    with pytest.raises(InvalidInput, match="not valid JSON"):
+        parse_json(data[:-1], "the body", 5)
+
+
+def test_an_object_too_large_to_copy_in_one_step_is_refused():
+    text = json.dumps(dict.fromkeys(range(140_000)))
+    with pytest.raises(InvalidInput, match="over 131072 keys"):
+        parse_json(text.encode(), "the body", 5)
+    with pytest.raises(InvalidInput, match="over 131072 JSON values"):
+        ArgumentsParser(DEFAULT_JSON_LIMITS).parse(text)

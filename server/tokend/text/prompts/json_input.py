@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,6 +16,11 @@ from tokend.errors import InvalidInput, OverLimit
 T = TypeVar("T")
 
 _ANY = msgspec.json.Decoder()
+_ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
+_OPENING = re.compile(rb"[^]\[{}\"]*+([\[{])")
+# Parsing this much, or copying an object with this many keys, takes some tens of milliseconds at worst.
+_BYTES_AT_ONCE = 1 << 20
+_MOST_MEMBERS = 1 << 17
 # Consumes every other escape too, so that the "u" after an escaped backslash starts nothing.
 _ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a-f][0-9a-f]{2})|\\.", re.IGNORECASE)
 # For a better message than msgspec's. It may run on the event loop.
@@ -25,12 +31,42 @@ _SLICE_BYTES = 16 << 10
 def parse_json(data: bytes | msgspec.Raw, what: str, max_depth: int) -> Any:
     """`what` names the input in errors. A scalar has depth 0, and `[[]]` has depth 2."""
     try:
-        value = decode_json(_ANY, data, what, max_depth)
+        value = _parse_in_pieces(data, what, max_depth, max_depth)
     except msgspec.ValidationError as error:
         raise InvalidInput(f"{what} is not valid JSON ({error})") from None
     if _is_deeper(value, max_depth):
         raise _too_deep(what, max_depth)
     return value
+
+
+class _Key(str):
+    """msgspec calls back for a type that it does not know, which lets keys be counted as they are read."""
+
+    __slots__ = ()
+
+
+def _parse_in_pieces(data: bytes | msgspec.Raw, what: str, max_depth: int, depth_left: int) -> Any:
+    """msgspec holds the GIL throughout a call, so a long array or object is parsed a member at a time."""
+    opening = _OPENING.match(data) if len(data) > _BYTES_AT_ONCE else None
+    if not opening:
+        return decode_json(_ANY, data, what, max_depth)
+    if not depth_left:
+        raise _too_deep(what, max_depth)
+    if opening[1] == b"[":
+        items = decode_json(_ARRAY, data, what, max_depth)
+        return [_parse_in_pieces(item, what, max_depth, depth_left - 1) for item in items]
+    counter = count(1)
+
+    def read_key(kind: type, key: str) -> _Key:
+        if next(counter) > _MOST_MEMBERS:
+            raise InvalidInput(f"{what} has an object with over {_MOST_MEMBERS} keys; split it up")
+        return _Key(key)
+
+    decoder = msgspec.json.Decoder(dict[_Key, msgspec.Raw], dec_hook=read_key)
+    members = decode_json(decoder, data, what, max_depth)
+    return {
+        str(key): _parse_in_pieces(item, what, max_depth, depth_left - 1) for key, item in members.items()
+    }
 
 
 def decode_json(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw, what: str, max_depth: int) -> T:
@@ -64,12 +100,17 @@ class ArgumentsParser:
     def parse(self, text: str) -> Any:
         """None if it is not JSON. It takes what Python's parser takes, NaN included, since vLLM does."""
         what, limits = "the arguments of the tool calls", self._limits
-        for values in count_values(text.encode(errors="replace")):
-            self._values += values
-            if self._values > limits.values:
-                raise OverLimit(f"the number of JSON values in {what}", limits.values, "--max-json-values")
+        values = sum(count_values(text.encode(errors="replace")))
+        self._values += values
+        if self._values > limits.values:
+            raise OverLimit(f"the number of JSON values in {what}", limits.values, "--max-json-values")
+        if values > _MOST_MEMBERS:
+            raise InvalidInput(f"one tool call's arguments have over {_MOST_MEMBERS} JSON values; send fewer")
         try:
-            value = json.loads(text)
+            # Long integers are slow to read, and a call back into Python lets other threads run between them.
+            value = json.loads(
+                text, parse_int=(lambda digits: int(digits)) if len(text) > _BYTES_AT_ONCE else None
+            )
         except ValueError:
             return None
         except RecursionError:

@@ -1,5 +1,7 @@
 """Reads a request of Anthropic's Messages API."""
 
+import pprint
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -141,10 +143,17 @@ def _messages_of(turn: _Turn, where: str) -> Iterator[Message]:
         elif block.type == "tool_result" and turn.role == "user":
             yield from _tool_result(block, f"{where}.content[{index}].content")
         elif block.type == "tool_result":
-            parts.append({"type": "text", "text": f"Tool result: {block.content or ''}"})
+            parts.append({"type": "text", "text": f"Tool result: {_as_python_prints(block.content or '')}"})
     if parts or turn.role == "assistant":
         content = parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else [*parts] or None
         yield Message(turn.role, content, "".join(thoughts) if thoughts else None, tool_calls=calls)
+
+
+def _as_python_prints(content: str | list[Json]) -> str:
+    """`str(content)`, which would hold the GIL throughout."""
+    return (
+        content if isinstance(content, str) else pprint.pformat(content, width=sys.maxsize, sort_dicts=False)
+    )
 
 
 def _tool_result(result: _Block, where: str) -> Iterator[Message]:

@@ -81,7 +81,9 @@ def search_result(found: list[ResponseTool], referable: frozenset[str]) -> str |
         return [{"type": "tool_reference", "name": tool.name} for tool in functions]
     keys = ("name", "parameters", "type", "allowed_callers", "description", "output_schema")
     schemas = [{key: value for key in keys if (value := getattr(t, key)) is not None} for t in functions]
-    return "\n".join(json.dumps(schema, ensure_ascii=False) for schema in schemas)
+    # Unlike `dumps`, this lets other threads run.
+    write = json.JSONEncoder(ensure_ascii=False).iterencode
+    return "\n".join("".join(write(schema)) for schema in schemas)
 
 
 def _functions(tools: list[ResponseTool]) -> Iterator[ResponseTool]:

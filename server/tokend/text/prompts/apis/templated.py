@@ -95,6 +95,10 @@ class TemplateRenderer:
             )
         if reserved := _SERVER_ARGUMENTS.intersection(given):
             raise BadField("chat_template_kwargs", f"cannot hold {min(reserved)}, which vLLM sets; remove it")
+        if given.get("sanitize_control_tokens"):
+            raise BadField(
+                "chat_template_kwargs", "cannot turn sanitize_control_tokens on; use escape_content"
+            )
         if conversation.documents is not None:
             given["documents"] = conversation.documents
         if (effort := conversation.reasoning_effort) is not None:
