@@ -7,7 +7,7 @@ from itertools import groupby
 
 import click
 
-from conformance import engine, recording
+from conformance import engine, model_configs, recording
 from conformance.answers import Answer, ask, start_tokend
 from conformance.oracle import Oracle
 from conformance.suites import SUITES, MissingModel, Suite, template_suites
@@ -29,6 +29,8 @@ def main(patterns: tuple[str, ...], record: bool, count: int | None, show: int, 
     chosen = [suite for suite in suites if any(fnmatch(suite.name, each) for each in patterns or "*")]
     if not chosen:
         raise click.UsageError(f"choose from {', '.join(suite.name for suite in SUITES)} and 'trl-*'")
+    if record and not patterns:
+        model_configs.record()
     same = answered = 0
     with Oracle(vllm) as oracle:
         for _, group in groupby(chosen, lambda suite: (suite.model, suite.all_tokend_flags())):

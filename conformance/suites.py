@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 import tokend
-from conformance.cases import Case, any_chat, any_request, images
+from conformance.cases import Case, any_chat, any_request, images, openai
 from conformance.cases.context import CONTEXT_LENGTH, near_the_context_length
 from conformance.cases.known import KNOWN
 from conformance.cases.values import Json
@@ -41,6 +41,10 @@ _EDITED: dict[str, tuple[str | Path, dict[str, str | Json]]] = {
             "config.json": _LLAMA,
             "chat_template.jinja": _SAVED_ON_WINDOWS,
             "additional_chat_templates/tool_use.jinja": f"With tools: {_MIRROR}",
+            "tokenizer_config.json": {
+                "clean_up_tokenization_spaces": True,
+                "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True,
+            },
             # Only a processor reads it, and this model has none.
             "chat_template.json": {"chat_template": f"Unused: {_MIRROR}"},
         },
@@ -103,6 +107,7 @@ SUITES = [
     Suite("smollm2", "smollm2"),
     Suite("processor", "processor", any_chat, count=60),
     Suite("template_files", "template_files", any_chat, count=150),
+    Suite("detokenize", "template_files", openai.detokenize, count=60, fields=("prompt",)),
     Suite("derived_length", "short", near_the_context_length, count=200),
     Suite(
         "max_model_len",

@@ -1,4 +1,4 @@
-"""Requests of OpenAI's Chat Completions and Completions APIs, and of vLLM's /tokenize."""
+"""Requests of OpenAI's Chat Completions and Completions APIs, and of vLLM's /tokenize and /detokenize."""
 
 import json
 from collections.abc import Iterator
@@ -24,6 +24,15 @@ def completions(random: Random) -> Case:
     if chance(random, 0.25):
         return Case("/tokenize", body | {"prompt": text(random)})
     return Case("/v1/completions/render", body | _truncation(random, probability=0.5))
+
+
+def detokenize(random: Random) -> Case:
+    # In the demo's vocabulary: <bos>, and the bytes of what `transformers` may clean up.
+    pieces = [
+        [2],
+        *([13 + byte for byte in words.encode()] for words in (" ", ".", " ?", "'", "s", " n't", "é")),
+    ]
+    return Case("/detokenize", {"tokens": [each for piece in random.choices(pieces, k=12) for each in piece]})
 
 
 def _truncation(random: Random, probability: float = 0.06) -> Json:
