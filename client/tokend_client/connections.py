@@ -74,6 +74,10 @@ class Connections:
     def is_open(self) -> bool:
         return bool(self._active) and not self.refusal
 
+    def in_use(self) -> list[Connection]:
+        with self._lock:
+            return [*self._active, *self._retired, *self._candidates]
+
     def check_usable(self) -> None:
         if self.refusal:
             raise TokendError(self.refusal) from None

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
+import grpc
+
 from tokend_client import errors, lifetime, retries
 from tokend_client.channels import Channels, Headers, Tls, header
 from tokend_client.connections import DISCOVERY_TIMEOUT, Connection, Connections, Discovery
@@ -67,6 +69,16 @@ class Dispatcher:
         # One entry for each call in progress; a list because its append and pop are atomic.
         self._in_progress: list[None] = []
 
+    def end_streams(self) -> bool:
+        """Before a fork, while no call is in progress. grpc.aio does not survive one anyway."""
+        if self.backend.library is not grpc:
+            return False
+        streams = [*self._decoders.values(), *(each.encoder for each in self.connections.in_use())]
+        streams = [stream for stream in streams if stream and not stream.protocol.ending]
+        for stream in streams:
+            stream.close(Resend("the stream was ended for a fork"))
+        return bool(streams)
+
     def start_afresh(self) -> object:
         """In a forked child. Its sequences reopen from their checkpoints."""
         was_open, inherited = self.connections.is_open, (self._decoders, self.connections.start_afresh())
@@ -77,6 +89,7 @@ class Dispatcher:
         seconds = self._timeout if timeout is None else timeout
         return monotonic() + seconds if seconds < _FOREVER else math.inf
 
+    @lifetime.between_forks
     def call(self, method: str, request: bytes, timeout: float | None, request_id: str | None) -> bytes:
         """A lone call goes directly, which is quickest. So does a retry."""
         deadline = self.deadline(timeout)
@@ -106,6 +119,7 @@ class Dispatcher:
         finally:
             self._in_progress.pop()
 
+    @lifetime.between_forks
     def decode(self, operation: Operation) -> list[str]:
         self.backend.enter()
         if operation.is_blocked():
@@ -249,6 +263,7 @@ class Dispatcher:
                 return refusal
         return None
 
+    @lifetime.between_forks
     def _discover(self, discovery: Discovery) -> None:
         reply = None
         with contextlib.suppress(StopIteration):

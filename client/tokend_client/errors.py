@@ -36,6 +36,12 @@ class Overloaded(TokendError):
     code = grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
+class Unimplemented(TokendError):
+    """tokend cannot give the engine's ids for this request. Send it to the engine."""
+
+    code = grpc.StatusCode.UNIMPLEMENTED
+
+
 class Unauthenticated(TokendError):
     code = grpc.StatusCode.UNAUTHENTICATED
 

@@ -91,8 +91,37 @@ def data_loader(address):
             print(child.exitcode)
 
 
+def fork_under_calls(address):
+    """gRPC says on stderr when a fork finds a thread inside it. The child may then abort."""
+    import os
+    import threading
+    from concurrent.futures import ThreadPoolExecutor
+
+    from tokend_client import Client
+
+    def keep_calling():
+        while not done.wait(0.001):
+            assert client.count("") == 1
+
+    done = threading.Event()
+    with Client(address) as client, ThreadPoolExecutor() as threads:
+        callers = [threads.submit(keep_calling) for _ in range(3)]
+        for _ in range(6):
+            done.wait(0.02)
+            if (child := os.fork()) == 0:
+                try:
+                    print(client.count(""), flush=True)
+                finally:
+                    os._exit(0)
+            os.waitpid(child, 0)
+        done.set()
+        for caller in callers:
+            caller.result()
+
+
 def interrupt(address):
     """Ctrl-C at each function that this thread enters while a stream opens, gRPC's own among them."""
+    import gc
     import itertools
 
     from tokend_client import Client
@@ -107,6 +136,7 @@ def interrupt(address):
 
         return trace
 
+    gc.disable()  # Or the interrupt could land inside the finalizer of an earlier channel.
     for target in itertools.count():
         with Client(address, connections=1, timeout=20) as client:
             ids = client.encode("Hello")

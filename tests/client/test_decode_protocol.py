@@ -10,7 +10,7 @@ import pytest
 from tests.client.simulation import CANCELLED, Simulation, rpc_error
 from tests.tokenizer_files import model, reference
 from tokend.errors import RequestError
-from tokend.scheduling.admission import Caller
+from tokend.scheduling.call import Caller
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.service import Catalog, Service
 from tokend.scheduling.worker_table import WorkerTable

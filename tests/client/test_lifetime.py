@@ -73,6 +73,11 @@ def test_a_remote_tokenizer_in_forked_workers(demo_server):
     assert run("data_loader", demo_server).stdout.split() == ["0"] * 10
 
 
+def test_a_fork_takes_turns_with_other_threads_calls(demo_server):
+    done = run("fork_under_calls", demo_server, GRPC_VERBOSITY="INFO")
+    assert done.stdout.split() == ["1"] * 6 and "skipping fork() handlers" not in done.stderr
+
+
 def test_under_gevent(demo_server):
     assert "init_gevent()" in run("gevent_without_init", demo_server).stdout
     assert run("gevent_with_init", demo_server).stdout == "Hello\n"
