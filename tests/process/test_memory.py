@@ -1,16 +1,18 @@
-"""Budgets under a container's memory limit. The fault suite tries them under a real one."""
+"""Budgets within a container's or the machine's memory. The fault suite tries them under a real cgroup."""
 
 import random
 from dataclasses import asdict
 
+import psutil
 import pytest
 
 from tests.tokenizer_files import model
-from tokend.process.host import memory_limit
+from tokend.process.host import free_memory, memory_limit
 from tokend.process.memory import fit_budgets
 from tokend.scheduling.limits import MIB, Limits, Tuning
 
 DEFAULTS = asdict(Limits()) | asdict(Tuning())
+MEMINFO = "MemTotal: 4096 kB\nMemAvailable: 1024 kB"
 
 
 @pytest.mark.parametrize(
@@ -22,15 +24,21 @@ DEFAULTS = asdict(Limits()) | asdict(Tuning())
             {"memory/x/memory.limit_in_bytes": "5000", "memory/memory.limit_in_bytes": "9000"},
             5000,
         ),
-        ("4:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, None),
-        ("3:cpu:/", {"cpu/memory.max": "1000"}, None),
+        ("4:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, 2 * MIB),
+        ("3:cpu:/", {"cpu/memory.max": "1000"}, 2 * MIB),
+        ("0::/my pod/a:b", {"my pod/a:b/memory.max": "3000000"}, 3_000_000),
     ],
 )
-def test_the_cgroups_limit(tmp_path, membership, files, limit):
-    for name, content in (files | {"membership": membership}).items():
+def test_the_limit_is_the_cgroups_or_else_half_the_machines(tmp_path, membership, files, limit):
+    for name, content in (files | {"membership": membership, "meminfo": MEMINFO}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    assert memory_limit(tmp_path, tmp_path / "membership") == limit
+    paths = tmp_path, tmp_path / "membership", tmp_path / "meminfo"
+    assert (memory_limit(*paths), free_memory(*paths)) == (limit, min(limit, MIB))
+
+
+def test_a_server_with_no_flags_bounds_its_working_memory(client):
+    assert 0 < client.info().limits["max-working-bytes"] < psutil.virtual_memory().total
 
 
 def test_budgets_fit_the_limit_or_there_is_a_warning(caplog):

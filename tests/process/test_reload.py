@@ -13,11 +13,37 @@ import trustme
 
 from harness.volume import project
 from tests.serving import Server, wait_until
+from tests.text.loading import test_hub
+from tests.text.loading.test_hub import hub  # noqa: F401
 from tests.tokenizer_files import DEMO, edited_copy, program, reference
-from tokend_client import InvalidArgument, Tls, Unauthenticated, Unavailable
+from tokend_client import Client, InvalidArgument, Tls, Unauthenticated, Unavailable
 
 FILES = {path.name: path.read_bytes() for path in DEMO.iterdir()}
+DEEPSEEK = b'{"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}'
+UNSTREAMABLE = {
+    "type": "Sequence",
+    "decoders": [{"type": "Fuse"}, {"type": "Replace", "pattern": {"String": "ab"}, "content": "c"}],
+}
 HI = [{"role": "user", "content": "Hi"}]
+# A server whose workers die as they start, if the template names them: before they listen, or just after.
+FRAGILE = """
+import os
+from tokend.cli.main import main
+from tokend.process import child
+
+def run_worker(plan, worker, real=child.run_worker):
+    template = plan.catalog.models[0].chat_templates["default"]
+    if f"early {worker}" in template:
+        os._exit(1)
+    if f"late {worker}" in template:
+        plan.catalog.worker_table.set_warm = lambda *_: os._exit(1)
+    if f"never {worker}" in template:
+        plan.catalog.worker_table.set_warm = lambda *_: None
+    real(plan, worker)
+
+child.run_worker = run_worker
+main()
+"""
 
 
 def reloads(server, result):
@@ -29,6 +55,17 @@ def swapped(first, second):
     vocab = tokenizer["model"]["vocab"]
     vocab[first], vocab[second] = vocab[second], vocab[first]
     return json.dumps(tokenizer).encode()
+
+
+def with_decoder(decoder):
+    return json.dumps(json.loads(FILES["tokenizer.json"]) | {"decoder": decoder}).encode()
+
+
+def refusing(condition):
+    return (
+        b"{%% if %b %%}{{ raise_exception('no') }}{%% endif %%}" % condition.encode()
+        + FILES["chat_template.jinja"]
+    )
 
 
 def secret(authority, token):
@@ -82,7 +119,13 @@ def test_files_that_do_not_load_leave_the_old_ones_serving(tmp_path):
     broken = {
         "tokenizer.json": FILES | {"tokenizer.json": FILES["tokenizer.json"][:1000]},
         "tokenizer_config.json": FILES | {"tokenizer_config.json": b"{"},
-        "template": FILES | {"chat_template.jinja": b"{% for"},
+        "not valid Jinja": FILES | {"chat_template.jinja": b"{% for"},
+        "chats work": FILES | {"chat_template.jinja": b""},
+        "would be refused": FILES | {"chat_template.jinja": FILES["chat_template.jinja"].splitlines()[0]},
+        "chats with tools work": FILES | {"chat_template.jinja": refusing("tools")},
+        "a system message work": FILES | {"chat_template.jinja": refusing("messages[0].role == 'system'")},
+        "request bodies work": FILES | {"config.json": DEEPSEEK},
+        "decode streams work": FILES | {"tokenizer.json": with_decoder(UNSTREAMABLE)},
         # The relative path is a well-formed Hub id, too.
         "no longer has a tokenizer": {},
     }
@@ -104,6 +147,67 @@ def test_files_that_do_not_load_leave_the_old_ones_serving(tmp_path):
         assert server.reload() and server.metric("tokend_reload_failed") == 0
         with pytest.raises(Unauthenticated):
             client.count("a")
+
+
+@pytest.mark.parametrize(
+    ("fate", "kept"), [("early 0, early 1", 2), ("early 1", 1), ("late 1", 0), ("never 0", 1)]
+)
+def test_new_workers_that_do_not_start_leave_the_old_files_serving(tmp_path, fate, kept):
+    """An old worker is replaced, from the old files, only if a new one has taken its socket."""
+
+    def each_workers_prompt():
+        for worker in range(2):
+            with Client(f"{server.address}.{worker}", connections=1, token="old", retries=0) as client:
+                yield client.decode(client.encode_chat(HI).ids).strip()
+
+    template, token = tmp_path / "own.jinja", tmp_path / "token"
+    template.write_text("old {{ messages[0].content }}")
+    token.write_text("old")
+    flags = ["--chat-template", template, "--token-file", token, "--listen", f"unix:{tmp_path}/s"]
+    flags += ["--worker-timeout", 1.5] * ("never" in fate)
+    with Server(*flags, workers=2, command=[sys.executable, "-c", FRAGILE]) as server:
+        before = set(server.worker_pids())
+        template.write_text(fate + " {{ messages[0].content }}")
+        token.write_text("new")
+        assert not server.reload()
+        assert "keeps dying" in server.logged("the reload failed")[0]["reason"]
+        wait_until(lambda: len(server.worker_pids()) == 2 and len(before & set(server.worker_pids())) == kept)
+        assert list(each_workers_prompt()) == ["old Hi"] * 2
+
+        for pid in server.worker_pids():
+            os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not before & set(server.worker_pids()) and len(server.worker_pids()) == 2)
+        template.write_text("new {{ messages[0].content }}")
+        token.write_text("old")
+        assert server.reload() and list(each_workers_prompt()) == ["new Hi"] * 2
+
+
+def test_only_models_whose_bytes_changed_are_built_again(tmp_path):
+    def rebuilt():
+        before = len(server.logged("loaded"))
+        assert server.reload()
+        return [line["model"] for line in server.logged("loaded")[before:]]
+
+    first, second = project(tmp_path / "first", FILES), edited_copy(tmp_path / "second")
+    with Server(first, second) as server:
+        project(first, FILES)
+        assert rebuilt() == []
+        # With the size and the time that it had.
+        was = (path := second / "tokenizer_config.json").stat()
+        path.write_bytes(path.read_bytes().replace(b" ", b"\t", 1))
+        os.utime(path, ns=(was.st_atime_ns, was.st_mtime_ns))
+        assert rebuilt() == ["second"]
+        project(first, FILES | {"model.safetensors": b""})
+        assert rebuilt() == ["first"]
+
+
+def test_a_hub_model_is_built_again_when_its_revision_has_moved(hub, monkeypatch):  # noqa: F811
+    with Server(test_hub.REPO, env=hub.env) as server, server.client() as client:
+        assert server.reload() and len(server.logged("loaded")) == 1
+        monkeypatch.setattr(test_hub, "COMMIT", "1" * 40)
+        hub.files["chat_template.jinja"] = b"new {{ messages[0].content }}"
+        assert server.reload()
+        assert client.decode(client.encode_chat(HI).ids).strip() == "new Hi"
 
 
 def test_the_supervisor_works_on_while_a_load_hangs(tmp_path):
@@ -160,6 +264,25 @@ def test_swapped_volumes_are_noticed(tmp_path, grpc_server):
             wait_until(lambda: len(server.logged("reloaded")) == 2)
             assert client.info().models[0].fingerprint != server.logged("loaded")[0]["fingerprint"]
         assert len(server.logged("reloading")) == 3
+
+
+@pytest.mark.parametrize(("guard", "is_warned"), [(None, True), ("client-ca", False), ("token", False)])
+def test_tls_alone_lets_anyone_call(tmp_path, guard, is_warned):
+    folder = project(tmp_path / "tls", secret(trustme.CA(), b"one"))
+    guards = {
+        "client-ca": ["--tls-client-ca", folder / "ca.crt"],
+        "token": ["--token-file", folder / "token"],
+    }
+    # Only workers listen on a gRPC port, and this server ends before it has one.
+    no_workers = (
+        "import sys; from tokend.cli.main import main\n"
+        "sys.addaudithook(lambda event, _: event == 'os.fork' and sys.exit(7)); main()"
+    )
+    flags = ["--listen", "0.0.0.0:0", "--http", "127.0.0.1:0", *tls_flags(folder), *guards.get(guard, [])]
+    done = subprocess.run(
+        [sys.executable, "-c", no_workers, "serve", *flags], capture_output=True, timeout=60
+    )
+    assert (done.returncode, b"anyone who can connect can call" in done.stderr) == (7, is_warned)
 
 
 def test_a_key_that_only_grpcio_refuses_fails_the_reload(tmp_path):

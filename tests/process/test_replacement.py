@@ -17,7 +17,7 @@ from tests.tokenizer_files import reference
 from tokend_client import Client
 
 # Any worker has more than this of its own.
-ALWAYS_BLOATED = ["--max-overhead-bytes", 1, "--chat-cache-bytes", 0, "--max-inflight-bytes", "1MiB"]
+ALWAYS_OVER = ["--max-overhead-bytes", 1, "--chat-cache-bytes", 0, "--max-inflight-bytes", "1MiB"]
 
 
 def worker_at(address):
@@ -67,7 +67,7 @@ def test_retiring_is_no_shutdown(tmp_path, workers):
 
     with (
         ThreadPoolExecutor() as threads,
-        Server(*flags, *ALWAYS_BLOATED, "--worker-timeout", 3, workers=workers) as server,
+        Server(*flags, *ALWAYS_OVER, "--worker-timeout", 3, workers=workers) as server,
     ):
         try:
             first, counts = set(server.worker_pids()), []

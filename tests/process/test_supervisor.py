@@ -16,7 +16,8 @@ from tokend.scheduling.worker_table import WorkerTable
 from tokend.telemetry.metrics import Metrics
 
 EVENTFUL_TICKS, QUIET_TICKS, TICK = 200, 300, 0.1
-GOOD, UNLOADABLE, UNSTARTABLE = "good", "does not load", "loads, but no worker starts"
+GOOD, UNLOADABLE = "good", "does not load"
+UNSTARTABLE, LAST_UNSTARTABLE = "loads, but no worker starts", "loads, but the last worker does not start"
 
 
 class World:
@@ -42,6 +43,16 @@ class World:
         monkeypatch.setattr(reload, "_Load", self.new_load)
         self.subject = supervisor.Supervisor(self.plan(), self)
         self.subject._wait = self.wait
+        self.finish, self.subject.reloader.finish = self.subject.reloader.finish, self.check_and_finish
+
+    def check_and_finish(self):
+        plan, failure = self.subject._plan, self.subject.reloader.failure
+        assert plan.kind == GOOD, "a plan whose workers cannot start was kept"
+        # Unless chance has killed a good worker several times in a row.
+        if all(slot.failed_starts < 3 for slot in self.subject._slots) and failure != UNLOADABLE:
+            assert all(child.plan is plan for child in self.processes.values()), "two sets of files serve"
+        self.seen["fallbacks"] += "keeps dying" in failure
+        self.finish()
 
     def monotonic(self):
         self.now += 1e-6
@@ -52,31 +63,35 @@ class World:
 
     def plan(self):
         return SimpleNamespace(
-            catalog=SimpleNamespace(worker_table=self.table, metrics=self.metrics),
+            catalog=SimpleNamespace(
+                worker_table=self.table, metrics=self.metrics, models=[self.version // 2]
+            ),
             lifecycle=Lifecycle(max_overhead_bytes=0, watch_interval=0.3 * self.watches),
-            listeners=SimpleNamespace(repair=self.repair, rotate=self.move_processes, http=[]),
+            listeners=SimpleNamespace(
+                repair=self.repair, rotate=self.move_processes, socket_inodes=lambda _: [], http=[]
+            ),
             stamps=self.stamps(),
             kind=self.kind,
         )
 
-    def new_load(self, *_, only_changed):
+    def new_load(self, *_, ask_hub):
         assert self.load is None, "two loads at once"
         assert self.ticks < self.stop_at, "a load during shutdown"
-        if not self.total("reload_failed"):
-            assert len({id(child.plan) for child in self.processes.values()}) <= 1, "a third set of models"
         plan = None if self.kind == UNLOADABLE else self.plan()
-        load = SimpleNamespace(plan=plan, reason="", start=Mock(), is_alive=lambda: self.load is load)
+        load = SimpleNamespace(plan=plan, reason=UNLOADABLE, start=Mock(), is_alive=lambda: self.load is load)
         self.load = load
         self.seen["loads"] += 1
         return load
 
-    def fork(self, plan, worker, row):
+    def fork(self, plan, worker, row, generation):
         assert row in self.table.rows_of(worker) and not self.table.is_warm(row)
         assert row not in [each.row for each in self.processes.values()], "a row has two writers"
         if self.rng.random() < 0.05 and self.is_eventful:
             raise OSError(11, "no more processes")
-        child = Child(worker, row, next(self.pids), self.monotonic())
+        child = Child(worker, row, next(self.pids), generation, self.monotonic())
         child.plan = plan
+        if (fallback := self.subject._fallback) and fallback[0].catalog.models != plan.catalog.models:
+            self.tainted.add(child.pid)  # It has both sets of models in memory.
         child.send = lambda number: self.receive(child, number)
         child.exit_code = lambda: self.reap(child)
         self.processes[child.pid] = child
@@ -123,7 +138,7 @@ class World:
         if self.is_eventful and self.rng.random() < 0.03:
             self.to_replace.add(self.rng.randrange(self.table.workers))
         if self.is_eventful and self.rng.random() < 0.06:
-            self.change_files(self.rng.choice([GOOD, GOOD, UNLOADABLE, UNSTARTABLE]))
+            self.change_files(self.rng.choice([GOOD, GOOD, UNLOADABLE, UNSTARTABLE, LAST_UNSTARTABLE]))
         if self.ticks == EVENTFUL_TICKS:
             self.change_files(GOOD)
         if self.rng.random() < 0.2:
@@ -143,7 +158,8 @@ class World:
             if self.is_eventful and self.rng.random() < 0.01:
                 self.exits[child.pid] = -signal.SIGKILL
             elif self.rng.random() < 0.3:
-                if child.plan.kind == UNSTARTABLE:
+                is_last = child.worker == self.table.workers - 1
+                if child.plan.kind == UNSTARTABLE or (is_last and child.plan.kind == LAST_UNSTARTABLE):
                     self.exits[child.pid] = 1
                     continue
                 self.table.set_warm(child.worker, child.pid not in self.draining)
@@ -185,5 +201,11 @@ def test_reloads_deaths_retirements_and_shutdown_in_any_order(monkeypatch):
         except AssertionError as error:
             error.add_note(f"seed {seed}")
             raise
-    for event in ("retirements", "failed reloads", "forks during a load", "shutdowns during a reload"):
+    for event in (
+        "retirements",
+        "failed reloads",
+        "fallbacks",
+        "forks during a load",
+        "shutdowns during a reload",
+    ):
         assert seen[event] >= 10, event

@@ -31,7 +31,7 @@ def serve(sources: tuple[str, ...], **flags: Any) -> None:
 
     A SOURCE is a Hub id (optionally @revision), a folder or a tokenizer.json; with none, a demo
     tokenizer is served. An ADDR is host:port or unix:PATH. Every flag also reads a variable, such as
-    TOKEND_MAX_QUEUE_MS, and the sources read TOKEND_MODELS. SIGHUP reloads every file.
+    TOKEND_MAX_QUEUE_MS, and the sources read TOKEND_MODELS. SIGHUP reloads changed files.
     """
     configure_logging(flags["log_level"], flags["log_format"])
     # Until the supervisor takes over. As a container's first process, the default would ignore it.
@@ -54,10 +54,10 @@ def serve(sources: tuple[str, ...], **flags: Any) -> None:
             source_of = click.get_current_context().get_parameter_source
             given = {name for name in flags if source_of(name) != click.core.ParameterSource.DEFAULT}
             plan = loader.load(listeners, worker_table, given)
-            if exposed and not (plan.token or plan.tls):
+            if exposed and not (plan.token or (plan.tls and plan.tls.client_ca)):
                 logger.warning(
-                    "listening beyond loopback with no TLS and no token, so anyone who can connect can call; "
-                    "see --tls-cert and --token-file",
+                    "listening beyond loopback with no token and no client CA, so anyone who can connect "
+                    "can call; set --token-file or --tls-client-ca",
                     extra={"addresses": exposed},
                 )
             host.prepare_to_fork()

@@ -1,23 +1,27 @@
 """Reads the files that `tokend serve` was given into a plan for its workers, at start-up and on a reload."""
 
+import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from tokend.cli.model_arguments import ModelArguments
+from tokend.cli.model_arguments import ModelArguments, ModelFiles
 from tokend.cli.option_types import read_tokens, take
-from tokend.errors import InvalidInput, StartupError
+from tokend.errors import StartupError
 from tokend.process import host
 from tokend.process.listeners import Listeners
 from tokend.process.memory import check_room_to_load, fit_budgets
+from tokend.process.reload_check import check_nothing_is_lost
 from tokend.process.settings import Lifecycle
 from tokend.process.stamps import Stamps, stamp
 from tokend.process.worker import WorkerPlan
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.service import Catalog
 from tokend.scheduling.worker_table import WorkerTable
-from tokend.text.prompts.renderers.template import ChatEncoder
+from tokend.text.loading.sources import Source, local_files
+from tokend.text.model import Model
 from tokend.transport.credentials import BearerToken
 from tokend.transport.http import app as http_app
 from tokend.transport.rpc import grpcio_tls
@@ -40,6 +44,8 @@ class FileLoader:
         self._models = ModelArguments(arguments, flags)
         self._sources = self._models.sources
         self._memory_to_load = 0
+        # Of what each model was built from.
+        self._digests = WeakKeyDictionary[Model, bytes]()
 
     def stamps(self) -> Stamps:
         stamps = {_ACCESS: stamp(filter(None, map(self._flags.get, (*_TLS_FLAGS, "token_file"))))}
@@ -53,7 +59,7 @@ class FileLoader:
         def read(stamps: Stamps) -> WorkerPlan:
             flags, token, tls = dict(self._flags), self._token(), self._tls()
             before = host.resident_bytes()
-            models = [self._models.load(source) for source in self._sources]
+            models = [self._model(source) for source in self._sources]
             self._memory_to_load = host.resident_bytes(peak=True) - before
             if (limit := host.memory_limit()) is not None:
                 host.prepare_to_fork()  # So that what loading left behind is not counted.
@@ -74,24 +80,32 @@ class FileLoader:
 
         return self._of_one_moment(read)
 
-    def reload(self, serving: WorkerPlan, *, only_changed: bool) -> WorkerPlan:
+    def reload(self, serving: WorkerPlan, *, ask_hub: bool) -> WorkerPlan:
         def read(stamps: Stamps) -> WorkerPlan:
             token, tls = self._token(), self._tls()
             if tls and serving.grpc_server == "grpcio":
                 grpcio_tls.check(tls)
-            kept = {
-                model.name: model
-                for model in serving.catalog.models
-                if only_changed and stamps[model.name] == serving.stamps[model.name]
-            }
-            if len(kept) < len(self._sources):
-                check_room_to_load(self._memory_to_load)
-            models = [kept.get(source.name) or self._models.load(source) for source in self._sources]
+            models = []
+            for source, model in zip(self._sources, serving.catalog.models, strict=True):
+                is_watched = local_files(source.location) or stamps[model.name] != serving.stamps[model.name]
+                models.append(self._model(source, model) if ask_hub or is_watched else model)
             catalog = serving.catalog.with_models(models)
-            _check_templates(serving.catalog, catalog)
+            check_nothing_is_lost(serving.catalog, catalog)
             return replace(serving, catalog=catalog, token=token, tls=tls, stamps=stamps)
 
         return self._of_one_moment(read)
+
+    def _model(self, source: Source, serving: Model | None = None) -> Model:
+        """The one that is serving, if it was built from the same bytes."""
+        files = self._models.read(source)
+        digest = _digest(files)
+        if serving:
+            if self._digests[serving] == digest:
+                return serving
+            check_room_to_load(self._memory_to_load)
+        model = self._models.load(source, files)
+        self._digests[model] = digest
+        return model
 
     def _of_one_moment(self, read: Callable[[Stamps], WorkerPlan]) -> WorkerPlan:
         """Reads again if files were swapped meanwhile, which could pair an old one with a new one."""
@@ -117,17 +131,8 @@ class FileLoader:
         return Tls.load(certificate, key, client_ca) if certificate else None
 
 
-def _check_templates(old: Catalog, new: Catalog) -> None:
-    """A model starts without a usable template, but a reload must not take one away from its callers."""
-    for model, before, after in zip(new.models, old.chat_encoders, new.chat_encoders, strict=True):
-        for has_tools in (False, True):
-            if (refusal := _refusal(after, has_tools)) and not _refusal(before, has_tools):
-                raise StartupError(f"chats with {model.name} work now, and would be refused: {refusal}")
-
-
-def _refusal(encoder: ChatEncoder, has_tools: bool) -> str:
-    try:
-        encoder.template(has_tools)
-    except InvalidInput as error:
-        return str(error)
-    return ""
+def _digest(read: ModelFiles) -> bytes:
+    """Other files count by name, as weights do. Hidden ones, such as a volume's `..data`, decide nothing."""
+    contents = {name: hashlib.sha256(content).digest() for name, content in read.files.items()}
+    names = sorted(name for name in read.names if not name.startswith("."))
+    return hashlib.sha256(repr((sorted(contents.items()), names, read.template)).encode()).digest()

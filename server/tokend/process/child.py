@@ -21,11 +21,13 @@ class Child:
     # In the worker table and the metrics.
     row: int
     pid: int
+    # Counts up with each round of replacing all the workers.
+    generation: int
     started_at: float = field(default_factory=time.monotonic)
     beats: float = 0.0
     silent_seconds: float = 0.0
-    bloated_seconds: float = 0.0
-    # To be replaced, when its turn comes.
+    seconds_over_memory: float = 0.0
+    # To be replaced when its turn comes, whatever its generation.
     is_outdated: bool = False
     # Set once it has been told to drain.
     kill_at: float | None = None
@@ -39,7 +41,7 @@ class Child:
         return os.waitstatus_to_exitcode(status) if pid else None
 
 
-def fork_worker(plan: WorkerPlan, worker: int, row: int) -> Child:
+def fork_worker(plan: WorkerPlan, worker: int, row: int, generation: int) -> Child:
     supervisor = os.getpid()
     # Blocked across the fork, or the child could run the supervisor's handlers.
     signal.pthread_sigmask(signal.SIG_BLOCK, SUPERVISOR_SIGNALS)
@@ -48,7 +50,7 @@ def fork_worker(plan: WorkerPlan, worker: int, row: int) -> Child:
             _become_worker(plan, worker, row, supervisor)
     finally:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SUPERVISOR_SIGNALS)
-    return Child(worker, row, pid)
+    return Child(worker, row, pid, generation)
 
 
 def _become_worker(plan: WorkerPlan, worker: int, row: int, supervisor: int) -> NoReturn:

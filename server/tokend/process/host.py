@@ -14,29 +14,34 @@ _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # In memory.stat, of cgroup versions 2 and 1.
 _UNRECLAIMABLE = {"anon", "shmem", "total_rss", "total_shmem"}
+_CGROUPS, _MEMBERSHIP, _MEMINFO = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"), Path("/proc/meminfo")
+# Of the machine's memory, where no cgroup sets a limit. The rest is for others, such as the engine.
+_MACHINE_SHARE = 0.5
 
 
-def available_cpus(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> float:
+def available_cpus(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
     """The CPUs that this process may run on, or its cgroup's quota if that is less."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *_quotas(cgroups, membership)])
 
 
 def memory_limit(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+    cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP, meminfo: Path = _MEMINFO
 ) -> int | None:
-    """The cgroup's limit, if it is below the machine's memory."""
+    """The cgroup's limit, or else a share of the machine's memory. None where the system does not say."""
+    if (machine := _size(meminfo, "MemTotal")) is None:
+        return None
     folders = _cgroup_folders("memory", cgroups, membership)
-    return min((limit for folder in folders for limit in _memory_limits(folder)), default=None)
+    limits = (limit for folder in folders for limit in _memory_limits(folder) if limit < machine)
+    return min(limits, default=int(machine * _MACHINE_SHARE))
 
 
 def free_memory(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+    cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP, meminfo: Path = _MEMINFO
 ) -> int | None:
-    """What the cgroup's limit leaves, if it has one. Cached files count as free."""
-    free = []
+    """What the machine and the cgroup's limit leave. Cached files count as free."""
+    available = _size(meminfo, "MemAvailable")
+    free = [] if available is None else [available]
     for folder in _cgroup_folders("memory", cgroups, membership):
         words = _words(folder / "memory.stat")
         used = sum(int(size) for name, size in pairwise(words) if name in _UNRECLAIMABLE)
@@ -45,11 +50,8 @@ def free_memory(
 
 
 def _memory_limits(folder: Path) -> list[int]:
-    return [
-        int(word)
-        for word in _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
-        if word.isdigit() and int(word) < os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
-    ]
+    words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
+    return [int(word) for word in words if word.isdigit()]
 
 
 def _quotas(cgroups: Path, membership: Path) -> Iterator[float]:
@@ -61,7 +63,7 @@ def _quotas(cgroups: Path, membership: Path) -> Iterator[float]:
 
 
 def _cgroup_folders(controller: str, cgroups: Path, membership: Path) -> Iterator[Path]:
-    for line in _words(membership):
+    for line in filter(None, _read(membership).split("\n")):
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             # Any ancestor can set a limit. In a container, the mount itself is the container's group.
@@ -69,11 +71,21 @@ def _cgroup_folders(controller: str, cgroups: Path, membership: Path) -> Iterato
                 yield cgroups / (controller if controllers else "") / level.relative_to("/")
 
 
-def _words(path: Path) -> list[str]:
+def _read(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return os.fsdecode(path.read_bytes())
     except OSError:
-        return []
+        return ""
+
+
+def _words(path: Path) -> list[str]:
+    return _read(path).split()
+
+
+def _size(path: Path, name: str) -> int | None:
+    """From a file of lines such as `MemTotal: 1024 kB`."""
+    kilobytes = dict(pairwise(_words(path))).get(f"{name}:")
+    return None if kilobytes is None else int(kilobytes) << 10
 
 
 def anonymous_bytes(pid: int) -> int:
@@ -84,8 +96,7 @@ def anonymous_bytes(pid: int) -> int:
 
 def resident_bytes(*, peak: bool = False) -> int:
     """Of this process, or 0 where the system does not say."""
-    sizes = dict(pairwise(_words(Path("/proc/self/status"))))
-    return int(sizes.get("VmHWM:" if peak else "VmRSS:", 0)) << 10
+    return _size(Path("/proc/self/status"), "VmHWM" if peak else "VmRSS") or 0
 
 
 def allow_many_connections() -> None:
@@ -101,6 +112,12 @@ def prepare_to_fork() -> None:
     gc.collect()
     gc.freeze()
     _libc("malloc_trim", 0)
+
+
+def return_freed_memory() -> None:
+    """After one large buffer, glibc would keep up to 64 MB at the top of the reloading thread's heap."""
+    _libc("mallopt", _M_MMAP_THRESHOLD, 128 << 10)
+    _libc("mallopt", _M_TRIM_THRESHOLD, 128 << 10)
 
 
 def keep_freed_memory() -> None:

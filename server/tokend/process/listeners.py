@@ -95,6 +95,14 @@ class Listeners(contextlib.ExitStack):
                 with contextlib.suppress(OSError):  # A file is gone, which `repair` reports.
                     files.point_at(worker)
 
+    def socket_inodes(self, worker: int) -> list[int]:
+        """Of PATH.n. They change when a new process takes the worker's sockets over."""
+        inodes = []
+        for files in self._grpc_files:
+            with contextlib.suppress(OSError):
+                inodes.append(files.of_worker(worker).stat().st_ino)
+        return inodes
+
     def repair(self, warm_workers: Sequence[int]) -> Repair:
         """For the supervisor: finds socket files that were deleted, and puts back what it can."""
         repair = Repair({}, set())

@@ -1,4 +1,4 @@
-"""Keeps the default budgets, and reloads, within a container's memory limit."""
+"""Keeps the default budgets, and reloads, within the memory of the container or the machine."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -32,18 +32,18 @@ def fit_budgets(
         budgets[name] = flags[name] if name in given else min(default, fitting)
         return budgets[name]
 
-    history = settle("chat_cache_bytes", max(free // 8 // workers, 0))
+    chat_cache = settle("chat_cache_bytes", max(free // 8 // workers, 0))
     inflight = settle("max_inflight_bytes", max(free // 6 // workers, _LEAST_INFLIGHT_BYTES))
     # A queued request is held twice, as it came and as its texts, and others must still be able to arrive.
     settle("max_queue_bytes", inflight // 3)
     # Small requests may pass the budget by a quarter, and one large request by its own size.
-    held = history + inflight * 5 // 4 + min(2 * flags["max_request_bytes"], inflight)
+    held = chat_cache + inflight * 5 // 4 + min(2 * flags["max_request_bytes"], inflight)
     working = free - workers * held
     settle("max_working_bytes", max(working, _LEAST_WORKING_BYTES))
     if working < _LEAST_WORKING_BYTES:
         logger.warning(
             "the memory limit is too low for these workers and budgets, so load could get a worker killed; "
-            "raise the limit, or lower --workers",
+            "give the server more memory, or lower --workers",
             extra={"memory_limit": limit, "workers": workers},
         )
     logger.info("fitted the budgets to the memory limit", extra={"memory_limit": limit, **budgets})
@@ -54,6 +54,6 @@ def check_room_to_load(needed: int) -> None:
     """New models load beside the old ones, and the kernel would kill a server that passed its limit."""
     if (free := host.free_memory()) is not None and free < needed:
         raise StartupError(
-            f"loading the models takes {needed // MIB} MiB, and the memory limit leaves {free // MIB}; "
-            "reload under less load, or restart with a higher limit"
+            f"loading the models takes {needed // MIB} MiB, and only {free // MIB} are free; "
+            "reload under less load, or restart with more memory"
         )

@@ -23,8 +23,8 @@ class Loader(Protocol):
     def stamps(self) -> Stamps:
         """Of the files as they are now."""
 
-    def reload(self, serving: WorkerPlan, *, only_changed: bool) -> WorkerPlan:
-        """Raises StartupError. With `only_changed`, a model whose local files are as before is kept."""
+    def reload(self, serving: WorkerPlan, *, ask_hub: bool) -> WorkerPlan:
+        """Keeps each model whose files are as before. Raises StartupError."""
 
 
 class Reloader:
@@ -42,6 +42,8 @@ class Reloader:
         # Set by SIGHUP.
         self.is_requested = False
         self.is_running = False
+        # Why the reload that is running has failed, if it has.
+        self.failure = ""
 
     @property
     def is_loading(self) -> bool:
@@ -53,7 +55,7 @@ class Reloader:
         was_requested, self.is_requested = self.is_requested, False
         logger.info("reloading", extra={"cause": "SIGHUP" if was_requested else "changed files"})
         self.is_running, self.started_at, self._tried = True, time.monotonic(), self._loader.stamps()
-        self._load = _Load(self._loader, serving, only_changed=not was_requested)
+        self._load = _Load(self._loader, serving, ask_hub=was_requested)
         try:
             self._load.start()
         except RuntimeError as error:
@@ -63,26 +65,25 @@ class Reloader:
         return self._load is not None and not self._load.is_alive()
 
     def take_plan(self) -> WorkerPlan | None:
-        """Once the load has ended. If it failed, so has the reload."""
+        """Once the load has ended. None if it failed."""
         assert self._load is not None
         load, self._load = self._load, None
         if load.plan is None:
-            self.fail(load.reason)
+            self.failure = load.reason
         else:
             self._tried = load.plan.stamps
         return load.plan
 
-    def succeed(self) -> None:
-        self.is_running = False
-        self._successes.add()
-        self._has_failed.set(0)
-        logger.info("reloaded", extra={"seconds": round(time.monotonic() - self.started_at, 2)})
-
-    def fail(self, reason: str) -> None:
-        self.is_running = False
-        self._failures.add()
-        self._has_failed.set(1)
-        logger.error("the reload failed, so the old files go on serving", extra={"reason": reason})
+    def finish(self) -> None:
+        """Once the workers serve the new files or, after a failure, the old ones."""
+        reason, self.failure, self.is_running = self.failure, "", False
+        self._has_failed.set(bool(reason))
+        if reason:
+            self._failures.add()
+            logger.error("the reload failed, so the old files go on serving", extra={"reason": reason})
+        else:
+            self._successes.add()
+            logger.info("reloaded", extra={"seconds": round(time.monotonic() - self.started_at, 2)})
 
     def _files_changed(self, serving: WorkerPlan) -> bool:
         now = time.monotonic()
@@ -97,15 +98,15 @@ class Reloader:
 
 
 class _Load(threading.Thread):
-    def __init__(self, loader: Loader, serving: WorkerPlan, *, only_changed: bool) -> None:
+    def __init__(self, loader: Loader, serving: WorkerPlan, *, ask_hub: bool) -> None:
         super().__init__(name="reload", daemon=True)
-        self._loader, self._serving, self._only_changed = loader, serving, only_changed
+        self._loader, self._serving, self._ask_hub = loader, serving, ask_hub
         self.plan: WorkerPlan | None = None
-        self.reason = ""
+        self.reason = "the load ended early"
 
     def run(self) -> None:
         try:
-            self.plan = self._loader.reload(self._serving, only_changed=self._only_changed)
+            self.plan = self._loader.reload(self._serving, ask_hub=self._ask_hub)
         except StartupError as error:
             self.reason = str(error)
         except BaseException as error:  # A library's panic is no Exception.

@@ -9,10 +9,10 @@ from tokend.scheduling.limits import MIB, flag
 class Lifecycle:
     drain_delay: float = flag(0.0, "Seconds to serve on, not ready, after SIGTERM.", 0)
     drain_timeout: float = flag(20.0, "Seconds for requests then to finish.", 0)
-    worker_timeout: float = flag(10.0, "Seconds before replacing a frozen or bloated worker.")
+    worker_timeout: float = flag(10.0, "Seconds that a worker may be frozen or over its memory limit.")
     max_overhead_bytes: int = flag(
         512 * MIB,
-        "A worker is bloated this far beyond --max-inflight-bytes plus --chat-cache-bytes; 0: never.",
+        "A worker's memory limit, beyond --max-inflight-bytes plus --chat-cache-bytes; 0: none.",
         0,
     )
     max_restart_delay: float = flag(2.0, "Longest back-off between restarts, in seconds.", 0)

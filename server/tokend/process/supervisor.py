@@ -1,8 +1,9 @@
-"""Forks the workers, replaces those that die, freeze or bloat, and drains them on SIGTERM.
+"""Forks the workers, replaces those that die, freeze or outgrow their memory, and drains them on SIGTERM.
 
 It never starts gRPC, so it can fork at any time, and a new worker shares the loaded models instead of
 loading them again. A live worker is replaced with no gap: its successor starts beside it, and only
-when that one is warm does it drain. A reload swaps the plan and replaces every worker in that way.
+when that one is warm does it drain. A reload replaces every worker in that way, and keeps the old plan
+until the last has started, so that it can go back.
 """
 
 import logging
@@ -11,7 +12,8 @@ import select
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 
 from tokend.errors import StartupError
 from tokend.process import host, logs
@@ -37,9 +39,10 @@ class _Slot:
     current: Child | None = None
     # Serves until `current` is warm, and then drains.
     previous: Child | None = None
+    previous_sockets: list[int] = field(default_factory=list)
     next_start: float = 0.0
     restart_delay: float = 0.0
-    # In a row, and from the present plan.
+    # In a row, and of the present generation.
     failed_starts: int = 0
 
 
@@ -49,13 +52,16 @@ class Supervisor:
         self._slots = [_Slot(worker) for worker in range(self._table.workers)]
         self._lost_log_lines = plan.catalog.metrics.lost_log_lines.series_in_row(self._table.supervisor_row)
         self.reloader = Reloader(loader, plan)
-        # The processes that were forked from an earlier plan.
-        self._old_pids: set[int] = set()
+        self._generations = count()
+        self._generation = next(self._generations)
+        # The plan and the generation to go back to, while a reload tries its own.
+        self._fallback: tuple[WorkerPlan, int] | None = None
         self._unreachable: dict[str, str] = {}
         self._stop_requests = 0
         self._wakeups, self._wakeup_writer = os.pipe()
 
     def run(self, on_ready: Callable[[], None]) -> None:
+        host.return_freed_memory()
         os.set_blocking(self._wakeup_writer, False)
         signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
         for number in SUPERVISOR_SIGNALS:
@@ -85,7 +91,7 @@ class Supervisor:
             self._kill_stuck(waited)
             all_warm = self._table.all_warm()
             if all_warm and self._lifecycle.max_overhead_bytes:
-                self._find_bloated(waited)
+                self._find_over_memory(waited)
             # Read first: a process that is warm has already put its socket in place.
             warm = [slot.current for slot in self._slots if slot.current and self._is_warm(slot.current)]
             self._check_sockets(warm)
@@ -130,7 +136,7 @@ class Supervisor:
         first, second = self._table.rows_of(slot.worker)
         row = second if slot.previous and slot.previous.row == first else first
         try:
-            slot.current = fork_worker(self._plan, slot.worker, row)
+            slot.current = fork_worker(self._plan, slot.worker, row, self._generation)
         except OSError as error:
             logger.error("cannot start a worker", extra={"worker": slot.worker, "reason": error.strerror})
             slot.next_start = time.monotonic() + 1
@@ -145,26 +151,22 @@ class Supervisor:
             if (code := child.exit_code()) is None:
                 continue
             slot, about = self._slots[child.worker], dict[str, float](worker=child.worker, exit=code)
-            was_old = child.pid in self._old_pids
+            is_stale = child.generation != self._generation
             self._table.mark_dead(child.row)
-            self._old_pids.discard(child.pid)
             if child is slot.previous:
                 slot.previous = None
             else:
                 slot.current, about["restart_in"] = None, self._back_off(slot, child)
-                slot.failed_starts += not was_old
+                slot.failed_starts += not is_stale
             if self._stop_requests:
                 continue
             if code > 0 and not self._table.has_been_ready():
                 raise StartupError(f"worker {slot.worker} could not start; the log above says where")
             has_died = bool(code) or child.kill_at is None
-            self._plan.catalog.metrics.record_exit(child.row, is_restart=has_died or not was_old)
+            is_restart = has_died or (child.is_outdated and not is_stale)
+            self._plan.catalog.metrics.record_exit(child.row, is_restart=is_restart)
             if has_died:
                 logger.warning("a worker died", extra=about)
-            # So that a reload whose workers cannot start does not hold up the one that would mend it.
-            is_replacing = self.reloader.is_running and not self.reloader.is_loading
-            if is_replacing and slot.failed_starts >= _STARTS_TO_FAIL_RELOAD:
-                self.reloader.fail(f"worker {slot.worker} keeps dying as it starts; the log above says why")
 
     def _back_off(self, slot: _Slot, dead: Child) -> float:
         now = time.monotonic()
@@ -176,7 +178,10 @@ class Supervisor:
     def _kill_stuck(self, waited: float) -> None:
         for child in self._children():
             beats = self._table.beats(child.row)
-            child.silent_seconds = child.silent_seconds + waited if beats == child.beats else 0.0
+            # A reload must end, even if its workers beat but never get warm.
+            is_on_trial = self._fallback and child.generation == self._generation and child.kill_at is None
+            is_silent = beats == child.beats or (is_on_trial and not self._is_warm(child))
+            child.silent_seconds = child.silent_seconds + waited if is_silent else 0.0
             child.beats = beats
             if child.silent_seconds > self._lifecycle.worker_timeout:
                 logger.warning("a worker is frozen", extra={"worker": child.worker})
@@ -185,15 +190,15 @@ class Supervisor:
             elif child.kill_at is not None and time.monotonic() > child.kill_at:
                 child.send(signal.SIGKILL)
 
-    def _find_bloated(self, waited: float) -> None:
+    def _find_over_memory(self, waited: float) -> None:
         """Bounds what libraries leak, such as grpcio on cancelled calls."""
         catalog, inherited = self._plan.catalog, host.anonymous_bytes(os.getpid())
         bounded = catalog.limits.max_inflight_bytes + catalog.tuning.chat_cache_bytes
         for child in self._children():
             overhead = host.anonymous_bytes(child.pid) - inherited - bounded
-            is_bloated = overhead > self._lifecycle.max_overhead_bytes
-            child.bloated_seconds = child.bloated_seconds + waited if is_bloated else 0.0
-            if child.bloated_seconds > self._lifecycle.worker_timeout and not child.is_outdated:
+            is_over = overhead > self._lifecycle.max_overhead_bytes
+            child.seconds_over_memory = child.seconds_over_memory + waited if is_over else 0.0
+            if child.seconds_over_memory > self._lifecycle.worker_timeout and not child.is_outdated:
                 logger.warning(
                     "replacing a worker that stays over --max-overhead-bytes",
                     extra={"worker": child.worker, "overhead_bytes": overhead},
@@ -203,17 +208,57 @@ class Supervisor:
     def _reload(self) -> None:
         reloader = self.reloader
         if reloader.has_load_ended():
-            if plan := reloader.take_plan():
-                self._plan, self._old_pids = plan, {child.pid for child in self._children()}
-                for slot in self._slots:
-                    slot.failed_starts = 0
             for child in self._children():
                 # One that was forked beside the loading thread keeps its memory, and may have a lock of its.
-                child.is_outdated |= plan is not None or child.started_at >= reloader.started_at
-            host.prepare_to_fork()
-        elif reloader.is_running and not (reloader.is_loading or self._old_pids) and self._is_settled():
-            reloader.succeed()
+                child.is_outdated |= child.started_at >= reloader.started_at
+            if plan := reloader.take_plan():
+                self._fallback, self._plan = (self._plan, self._generation), plan
+                self._replace_all(next(self._generations))
+            else:
+                host.prepare_to_fork()
+                reloader.finish()
+        elif reloader.is_running and not reloader.is_loading:
+            self._advance_reload()
         reloader.start_if_due(self._plan)
+
+    def _advance_reload(self) -> None:
+        failing = next((slot for slot in self._slots if slot.failed_starts >= _STARTS_TO_FAIL_RELOAD), None)
+        is_replaced = self._is_settled() and all(
+            child.generation == self._generation for child in self._children()
+        )
+        if not (failing or is_replaced):
+            return
+        if self._fallback is None:
+            # Even with a worker that fails, which must not hold up a reload that would mend it.
+            self.reloader.finish()
+        elif failing:
+            self.reloader.failure = (
+                f"worker {failing.worker} keeps dying as it starts; the log above says why"
+            )
+            (self._plan, generation), self._fallback = self._fallback, None
+            self._replace_all(generation)
+            for slot in self._slots:
+                self._keep_previous(slot)
+        else:
+            has_new_models = list(self._fallback[0].catalog.models) != list(self._plan.catalog.models)
+            self._fallback = None
+            # These workers were forked with the old models in memory too, and only their end frees those.
+            self._replace_all(next(self._generations) if has_new_models else self._generation)
+
+    def _replace_all(self, generation: int) -> None:
+        """Each process of another generation is replaced in its turn."""
+        self._generation = generation
+        for slot in self._slots:
+            slot.failed_starts = 0
+        host.prepare_to_fork()
+
+    def _keep_previous(self, slot: _Slot) -> None:
+        """Calls off a replacement whose successor has died."""
+        if slot.previous and slot.previous.kill_at is None and not slot.current:
+            slot.current, slot.previous = slot.previous, None
+            # A process cannot get a unix socket's name back.
+            sockets = self._plan.listeners.socket_inodes(slot.worker)
+            slot.current.is_outdated |= sockets != slot.previous_sockets
 
     def _check_sockets(self, warm: list[Child]) -> None:
         repair = self._plan.listeners.repair([child.worker for child in warm])
@@ -240,5 +285,9 @@ class Supervisor:
                 slot.failed_starts = 0
             if slot.previous and slot.current in warm:
                 self._tell_to_drain(slot.previous, RETIRE)
-            elif slot.current and slot.current.is_outdated and not slot.previous and self._is_settled():
+            elif self._is_due(slot.current) and not slot.previous and self._is_settled():
                 slot.previous, slot.current, slot.next_start = slot.current, None, 0.0
+                slot.previous_sockets = self._plan.listeners.socket_inodes(slot.worker)
+
+    def _is_due(self, child: Child | None) -> bool:
+        return child is not None and (child.is_outdated or child.generation != self._generation)
