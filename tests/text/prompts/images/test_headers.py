@@ -142,8 +142,9 @@ def test_half_a_file_is_refused(kind):
         b"\xff\xd8" + b"\xff\xfe\0\2" * 20_000,
         b"\x89PNG\r\n\x1a\n" + b"\0\0\0\0noNe\0\0\0\0" * 20_000,
         b"GIF89a\1\0\1\0\0\0\0!\xfe" + b"\1x" * 20_000,
+        b"RIFF\xff\xff\xff\0WEBP" + b"none\0\0\0\0" * 20_000,
     ],
-    ids=["JPEG", "PNG", "GIF"],
+    ids=["JPEG", "PNG", "GIF", "WEBP"],
 )
 def test_the_work_on_a_header_is_bounded(file):
     with pytest.raises(InvalidInput, match="blocks"):

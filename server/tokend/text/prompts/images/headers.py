@@ -53,6 +53,8 @@ def read_header(file: bytes) -> Header:
             file = _png_header(file)
         elif file.startswith(_GIF):
             file = _gif_header(file)
+        elif file.startswith(b"RIFF"):
+            _check_webp_chunks(file)
         image = Image.open(io.BytesIO(file), formats=_FORMATS)
     except InvalidInput:
         raise
@@ -131,6 +133,18 @@ def _gif_header(file: bytes) -> bytes:
             return file[:palette_end] + file[position : position + 1024]
         else:
             position += 1
+    raise _too_many_blocks()
+
+
+def _check_webp_chunks(file: bytes) -> None:
+    """libwebp lists them all in one call, which holds the GIL."""
+    start, end = 12, min(len(file), 8 + int.from_bytes(file[4:8], "little"))
+    for _ in range(_MAX_BLOCKS):
+        if start + 8 > end:
+            return
+        kind, length = struct.unpack_from("<4sI", file, start)
+        # A frame's own chunks follow its 16 bytes of header.
+        start += 8 + (16 if kind == b"ANMF" else length + length % 2)
     raise _too_many_blocks()
 
 
