@@ -10,7 +10,7 @@ from setuptools.errors import BaseError, CCompilerError
 
 LOST = (
     "WARNING: tokend's kernel was not built ({error}).\n"
-    "tokend works and gives the same ids, but is many times slower for Gemma, Llama 2, Mistral and Phi-3.\n"
+    "tokend works, but is many times slower for Qwen, Llama, Gemma and most others.\n"
     "To get the kernel, install a C++20 compiler and Python's headers, then install tokend again."
 )
 

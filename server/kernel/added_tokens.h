@@ -4,19 +4,14 @@
 #include <bitset>
 
 #include "config.h"
-#include "cuts.h"
+#include "unicode.h"
 
 namespace tokend {
-
-// Unicode's White_Space property, which is what `lstrip` and `rstrip` take.
-inline constexpr std::u32string_view kWhitespace =
-    U" \t\n\v\f\r\x85\xA0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200A"
-    U"\u2028\u2029\u202F\u205F\u3000";
 
 class AddedTokens {
  public:
   // Takes the tokens that are sought in normalized text, or those sought in raw text.
-  AddedTokens(const Config& config, bool normalized, Cuts& cuts) : word_characters_(config.word_characters) {
+  AddedTokens(const Config& config, bool normalized) {
     for (const AddedToken& token : config.added_tokens)
       if (token.normalized == normalized) tokens_.push_back(token);
     std::sort(tokens_.begin(), tokens_.end(), [](auto& a, auto& b) { return a.text < b.text; });
@@ -26,7 +21,7 @@ class AddedTokens {
         throw Unsupported("one of its added tokens is empty or has the text of another");
       for (size_t second = 0; second < 256; ++second)
         if (text.size() == 1 || second == uint8_t(text[1])) prefixes_.set(uint8_t(text[0]) << 8 | second);
-      declare_joins(tokens_[i], config.prepend, cuts);
+      if (!first_bytes_.ends_with(text[0])) first_bytes_ += text[0];
     }
   }
 
@@ -36,55 +31,64 @@ class AddedTokens {
   // Returns whether the text holds a special token, in which case `split_special` matters.
   bool split(Text text, bool split_special, auto on_token, auto on_segment) const {
     bool saw_special = false;
-    size_t done = 0;
-    for (size_t at = 0; at < text.size();) {
+    size_t done = 0, spaces_end = 0;
+    FirstByteFinder finder(text, first_bytes_);
+    for (size_t at = 0; (at = finder.next(at)) < text.size();) {
       const AddedToken* token = longest_at(text.substr(at));
       if (!token) {
         ++at;
         continue;
       }
-      size_t start = at;
-      at += token->text.size();
+      size_t start = at, end = at += token->text.size();
       saw_special |= token->special;
-      // A special token that is read as text still hides the tokens inside it.
-      if (token->special && split_special) continue;
-      if (token->single_word && touches_word(text, start, at)) {
-        at = start + 1;
+      // A match that is turned down still hides the tokens inside it.
+      if ((token->special && split_special) || (token->single_word && touches_word(text, start, end)))
         continue;
+      if (token->lstrip) {
+        for (size_t back = start; start > done && unicode_[read_char_before(text, back)] & kSpace;)
+          start = back;
+        start = std::max(start, done);
       }
-      if (token->lstrip)
-        for (size_t back = start; start > done && is_space(read_char_before(text, back));) start = back;
-      if (token->rstrip)
-        for (size_t ahead = at; at < text.size() && is_space(read_char(text, ahead));) at = ahead;
+      // The search goes on from `at`, so a token among the stripped spaces is still found.
+      if (token->rstrip) end = spaces_end = skip_spaces(text, std::max(end, spaces_end));
+      if (start >= end) continue;
       if (start > done) on_segment(text.substr(done, start - done), done);
       on_token(token->id);
-      done = at;
+      done = end;
     }
     if (done < text.size()) on_segment(text.substr(done), done);
     return saw_special;
   }
 
  private:
-  static bool is_space(char32_t code) { return kWhitespace.find(code) != kNowhere; }
+  // Skips to where a token may start. Most models' tokens all start with one or two bytes, which `memchr`
+  // finds soonest; otherwise, and in a short text, every place is tried.
+  class FirstByteFinder {
+   public:
+    FirstByteFinder(Text text, Text bytes)
+        : text_(text), bytes_(bytes), skips_(bytes.empty() || (bytes.size() <= kMost && text.size() > 32)) {}
 
-  static void declare_joins(const AddedToken& token, Prepend prepend, Cuts& cuts) {
-    size_t at = 0;
-    char32_t first = read_char(token.text, at), last = first;
-    while (at < token.text.size()) {
-      char32_t before = std::exchange(last, read_char(token.text, at));
-      cuts.join(before, last);
+    size_t next(size_t from) {
+      if (!skips_) return from;
+      size_t first = kNowhere;
+      for (size_t i = 0; i < bytes_.size(); ++i) {
+        if (found_[i] <= from) found_[i] = text_.find(bytes_[i], from);
+        first = std::min(first, found_[i]);
+      }
+      return first;
     }
-    // What follows a token has to know that it starts a segment.
-    bool prepends = prepend == Prepend::kNormalizer || prepend == Prepend::kEverySegment;
-    if (prepends || token.single_word) cuts.join(last, Cuts::kAny);
-    if (token.single_word) cuts.join(Cuts::kAny, first);
-    if (!token.lstrip && !token.rstrip) return;
-    for (char32_t space : kWhitespace) {
-      for (char32_t other : kWhitespace) cuts.join(space, other);
-      if (token.lstrip) cuts.join(space, first);
-      if (token.rstrip) cuts.join(last, space);
-      if (token.rstrip && prepends) cuts.join(space, Cuts::kAny);
-    }
+
+   private:
+    static constexpr size_t kMost = 4;
+
+    Text text_, bytes_;
+    bool skips_;
+    size_t found_[kMost] = {};
+  };
+
+  size_t skip_spaces(Text text, size_t at) const {
+    for (size_t ahead = at; at < text.size() && unicode_[read_char(text, ahead)] & kSpace;) at = ahead;
+    return at;
   }
 
   // Narrows the sorted tokens a byte at a time. This is off the hot path, so a trie would gain nothing.
@@ -103,15 +107,13 @@ class AddedTokens {
   }
 
   bool touches_word(Text text, size_t start, size_t end) const {
-    auto is_word = [&](char32_t code) {
-      return std::binary_search(word_characters_.begin(), word_characters_.end(), code);
-    };
-    return (start && is_word(read_char_before(text, start))) ||
-           (end < text.size() && is_word(read_char(text, end)));
+    return (start && unicode_[read_char_before(text, start)] & kWord) ||
+           (end < text.size() && unicode_[read_char(text, end)] & kWord);
   }
 
+  const Unicode& unicode_ = Unicode::tables();
   std::vector<AddedToken> tokens_;
-  std::vector<uint32_t> word_characters_;
+  std::string first_bytes_;
   std::bitset<1 << 16> prefixes_;  // The first two bytes of every token.
 };
 

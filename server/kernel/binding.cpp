@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "ids_json.h"
 #include "kernel.h"
 
 namespace py = pybind11;
@@ -10,7 +11,7 @@ using namespace tokend;
 namespace {
 
 // Less input than this takes microseconds, while taking the GIL back from a busy thread takes milliseconds.
-constexpr size_t kReleaseGilFromBytes = 8 << 10;
+constexpr size_t kReleaseGilFromBytes = 8 << 10, kReleaseGilFromIdBytes = 256 << 10;
 
 Text view(py::handle bytes) {
   if (!PyBytes_Check(bytes.ptr())) throw py::type_error("the kernel takes bytes");
@@ -32,7 +33,8 @@ Config to_config(py::handle from) {
     read(token, "rstrip", added.rstrip);
     read(token, "single_word", added.single_word);
   }
-  read(from, "word_characters", config.word_characters);
+  read(from, "nfc", config.nfc);
+  read(from, "ignore_merges", config.ignore_merges);
   read(from, "normalizer_replaces", config.normalizer_replaces);
   read(from, "split_at_spaces", config.split_at_spaces);
   read(from, "unk_token", config.unk_token);
@@ -47,18 +49,30 @@ Config to_config(py::handle from) {
                                                              {"first", Prepend::kFirstSegment},
                                                              {"always", Prepend::kEverySegment}};
   config.prepend = prepends.at(from.attr("prepend").cast<std::string>());
+  const std::unordered_map<std::string, Pattern> patterns = {
+      {"GPT-2", Pattern::kGpt2},    {"SmolLM2", Pattern::kDigitsThenGpt2}, {"Llama 3", Pattern::kLlama3},
+      {"Qwen 2", Pattern::kQwen2},  {"Qwen 3.5", Pattern::kQwen35},        {"o200k", Pattern::kO200k},
+      {"Tekken", Pattern::kTekken}, {"DeepSeek V3", Pattern::kDeepSeek3}};
+  if (py::object name = from.attr("pattern"); !name.is_none())
+    config.pattern = patterns.at(name.cast<std::string>());
   return config;
 }
 
+Simd to_simd(int level) {
+  if (level < 0 || level > int(best_simd()))
+    throw py::value_error("this processor lacks that instruction set");
+  return Simd(level);
+}
+
 std::unique_ptr<Kernel> build(py::handle from, size_t cache_bytes, size_t merge_window, size_t chunk_bytes,
-                              bool vectorised) {
+                              int simd) {
   Config config = to_config(from);
   py::buffer_info vocab = py::buffer(from.attr("vocab")).request(),
                   merges = py::buffer(from.attr("merges")).request();
   config.vocab = {static_cast<const char*>(vocab.ptr), size_t(vocab.size)};
   config.merges = {static_cast<const char*>(merges.ptr), size_t(merges.size)};
   py::gil_scoped_release released;
-  return std::make_unique<Kernel>(config, Parameters{cache_bytes, merge_window, chunk_bytes, vectorised});
+  return std::make_unique<Kernel>(config, Parameters{cache_bytes, merge_window, chunk_bytes, to_simd(simd)});
 }
 
 // Runs `convert(input, out)` over a batch, into one flat buffer and under one release of the GIL.
@@ -120,6 +134,26 @@ std::optional<Text> token(const Kernel& kernel, int64_t id) {
   return kernel.token_strings().has(id) ? std::optional(kernel.token_strings()[id]) : std::nullopt;
 }
 
+py::bytes ids_to_json(py::handle ids, int level) {
+  Simd simd = to_simd(level);
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(ids.ptr(), &buffer, PyBUF_SIMPLE)) throw py::error_already_set();
+  std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> held(&buffer, PyBuffer_Release);
+  Text packed(static_cast<const char*>(buffer.buf), buffer.len);
+  if (packed.size() % sizeof(Id)) throw py::value_error("packed ids must be a multiple of 4 bytes");
+  // Written in place and then shortened, which saves a copy.
+  PyObject* json = PyBytes_FromStringAndSize(nullptr, IdsJson::room_for(packed.size() / sizeof(Id)));
+  if (!json) throw py::error_already_set();
+  char *start = PyBytes_AS_STRING(json), *end;
+  {
+    std::optional<py::gil_scoped_release> released;
+    if (packed.size() >= kReleaseGilFromIdBytes) released.emplace();
+    end = IdsJson::write(packed, start, simd);
+  }
+  if (_PyBytes_Resize(&json, end - start)) throw py::error_already_set();
+  return py::reinterpret_steal<py::bytes>(json);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -128,11 +162,13 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Kernel>(module, "Kernel")
       .def(py::init(&build), py::arg("config"), py::kw_only(), py::arg("cache_bytes") = defaults.cache_bytes,
            py::arg("merge_window") = defaults.merge_window, py::arg("chunk_bytes") = defaults.chunk_bytes,
-           py::arg("vectorised") = defaults.vectorised)
+           py::arg("simd") = int(defaults.simd))
       .def("encode", &encode)
       .def("decode", &decode)
       .def("token", &token)
       .def("drop_caches", &Kernel::drop_caches)
-      .def_property_readonly("vocab_size", [](const Kernel& kernel) { return kernel.token_strings().size(); })
-      .def_property_readonly("vectorised", &Kernel::vectorised);
+      .def_property_readonly("vocab_size",
+                             [](const Kernel& kernel) { return kernel.token_strings().size(); });
+  module.def("ids_to_json", &ids_to_json, py::arg("ids"), py::arg("simd") = int(defaults.simd));
+  module.attr("BEST_SIMD") = int(defaults.simd);
 }

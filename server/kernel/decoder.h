@@ -1,16 +1,18 @@
-// Ids to text, as the chain Replace, ByteFallback, Fuse, Strip gives it.
+// Ids to text, as the ByteLevel decoder or the chain Replace, ByteFallback, Fuse, Strip gives it.
 #pragma once
 
-#include "vocabulary.h"
+#include "alphabet.h"
 
 namespace tokend {
 
 class Decoder {
  public:
-  Decoder(const Config& config, const TokenStrings& token_strings)
-      : entries_(token_strings.size() + 1), strip_spaces_(config.strip_spaces) {
-    std::vector<bool> special(token_strings.size());
-    for (const AddedToken& token : config.added_tokens) special[token.id] = token.special;
+  Decoder(const Config& config, const Vocabulary& vocabulary, const TokenStrings& token_strings)
+      : entries_(token_strings.size() + 1), strip_spaces_(config.strip_spaces), byte_level_(config.pattern) {
+    std::vector<bool> special(token_strings.size()), literal(token_strings.size());
+    // An added token is not spelled in the byte-level alphabet, unless the model has it too.
+    for (const AddedToken& token : config.added_tokens)
+      special[token.id] = token.special, literal[token.id] = vocabulary.find(token.text) != token.id;
     std::string text;
     for (Id id = 0; id < entries_.size(); ++id) {
       Entry& entry = entries_[id];
@@ -19,7 +21,10 @@ class Decoder {
         continue;
       }
       text.clear();
-      append_replaced(text, token_strings[id], kMetaspace, " ");
+      if (!byte_level_)
+        append_replaced(text, token_strings[id], kMetaspace, " ");
+      else if (literal[id] || !append_spelled_bytes(text, token_strings[id]))
+        text = token_strings[id];
       std::optional<uint8_t> byte = config.decode_bytes ? byte_named_by(text) : std::nullopt;
       if (!byte && !special[id] && text.size() <= sizeof entry.text) {
         entry.tag = text.copy(entry.text, text.size());
@@ -67,12 +72,14 @@ class Decoder {
       out.end_at(end);
     }
     close_byte_run(byte_run, out);
+    if (byte_level_) replace_invalid(start, out);
     strip(start, out);
     return kNowhere;
   }
 
  private:
   static constexpr size_t kStride = 1024;
+  static constexpr Text kReplacement = "\xEF\xBF\xBD";
   // A tag below kOutOfLine is the size of text that lies in the entry itself.
   static constexpr uint8_t kOutOfLine = 16, kByte = 32, kSpecial = 64, kUnknown = 128;
 
@@ -99,7 +106,21 @@ class Decoder {
     size_t size = out.size() - start;
     if (first_invalid({out.data() + start, size}) == kNowhere) return;
     out.shorten(start);
-    while (size--) out.append(Text("\xEF\xBF\xBD"));
+    while (size--) out.append(kReplacement);
+  }
+
+  // Here each broken character becomes one U+FFFD.
+  static void replace_invalid(size_t start, Buffer<char>& out) {
+    size_t valid = first_invalid({out.data() + start, out.size() - start});
+    if (valid == kNowhere) return;
+    const std::string copy(out.data() + start + valid, out.data() + out.size());
+    out.shorten(start + valid);
+    for (Text rest = copy; !rest.empty();) {
+      rest.remove_prefix(std::max<size_t>(well_formed_bytes(rest), 1));
+      valid = std::min(first_invalid(rest), rest.size());
+      out.append(kReplacement), out.append(rest.substr(0, valid));
+      rest.remove_prefix(valid);
+    }
   }
 
   void strip(size_t start, Buffer<char>& out) const {
@@ -112,6 +133,7 @@ class Decoder {
   Table<Entry> entries_;  // By id. The last stands for every id beyond the vocabulary.
   std::string out_of_line_text_;
   size_t strip_spaces_;
+  bool byte_level_;
 };
 
 }  // namespace tokend

@@ -8,8 +8,9 @@
 #include <future>
 #include <mutex>
 
+#include "byte_level.h"
 #include "decoder.h"
-#include "encoder.h"
+#include "sentencepiece.h"
 
 namespace tokend {
 
@@ -25,14 +26,14 @@ class Kernel {
 
   const TokenStrings& token_strings() const { return token_strings_; }
   const Decoder& decoder() const { return decoder_; }
-  bool vectorised() const { return tokenizer_.cuts().vectorised(); }
 
   // Appends the text's ids. Returns the offset of its first invalid character, or kNowhere.
   size_t encode(Text text, const EncodeOptions& options, Buffer<Id>& out) {
     if (options.add_special_tokens) out.append(prefix_ids_);
     size_t threads = std::min(options.threads, text.size() / (2 * parameters_.chunk_bytes));
-    size_t invalid = threads > 1 ? encode_parallel(text, options.split_special_tokens, threads, out)
-                                 : Lease(*this)->encode(text, true, options.split_special_tokens, out);
+    size_t invalid = threads > 1
+                         ? encode_parallel(text, options.split_special_tokens, threads, out)
+                         : front_end_->encode(text, true, options.split_special_tokens, *Lease(*this), out);
     if (options.add_special_tokens) out.append(suffix_ids_);
     return invalid;
   }
@@ -64,7 +65,7 @@ class Kernel {
       kernel.kept_ += is_kept_;
       lock.unlock();
       if (!is_kept_) parameters.cache_bytes /= kSmallCacheDivisor;
-      encoder_ = std::make_unique<Encoder>(kernel.tokenizer_, parameters);
+      encoder_ = std::make_unique<Encoder>(kernel.front_end_->bpe(), parameters);
     }
     ~Lease() {
       std::lock_guard lock(kernel_.mutex_);
@@ -75,7 +76,7 @@ class Kernel {
       else
         kernel_.idle_.push_back(std::move(encoder_));
     }
-    Encoder* operator->() { return encoder_.get(); }
+    Encoder& operator*() { return *encoder_; }
 
    private:
     Kernel& kernel_;
@@ -83,15 +84,21 @@ class Kernel {
     bool is_kept_ = true;
   };
 
-  Kernel(const Config& config, const Parameters& parameters, Vocabulary&& vocabulary)
+  Kernel(const Config& config, const Parameters& parameters, const Vocabulary& vocabulary)
       : parameters_(parameters),
-        tokenizer_(config, vocabulary, parameters),
-        token_strings_(with_added_tokens(std::move(vocabulary.tokens), config)),
-        decoder_(config, token_strings_),
+        front_end_(make_front_end(config, vocabulary, parameters.simd)),
+        token_strings_(with_added_tokens(vocabulary.tokens, config)),
+        decoder_(config, vocabulary, token_strings_),
         prefix_ids_(config.prefix_ids),
         suffix_ids_(config.suffix_ids) {
     parameters_.chunk_bytes = std::max<size_t>(parameters.chunk_bytes, 1);
     idle_.reserve(kKeptEncoders);
+  }
+
+  static std::unique_ptr<FrontEnd> make_front_end(const Config& config, const Vocabulary& vocabulary,
+                                                  Simd simd) {
+    if (config.pattern) return std::make_unique<ByteLevel>(config, vocabulary, simd);
+    return std::make_unique<SentencePiece>(config, vocabulary, simd);
   }
 
   static TokenStrings with_added_tokens(TokenStrings token_strings, const Config& config) {
@@ -103,15 +110,15 @@ class Kernel {
   size_t encode_parallel(Text text, bool split_special, size_t threads, Buffer<Id>& out) {
     std::vector<size_t> edges = {0};
     while (edges.back() < text.size())
-      edges.push_back(tokenizer_.cuts().next(text, edges.back() + parameters_.chunk_bytes));
+      edges.push_back(front_end_->next_cut(text, edges.back() + parameters_.chunk_bytes));
     const size_t chunks = edges.size() - 1;
     std::vector<Buffer<Id>> ids(chunks);
     std::vector<size_t> invalid(chunks);
     std::atomic<size_t> taken = 0;
     auto work = [&](Lease encoder) {
       for (size_t i; (i = taken++) < chunks;)
-        invalid[i] =
-            encoder->encode(text.substr(edges[i], edges[i + 1] - edges[i]), i == 0, split_special, ids[i]);
+        invalid[i] = front_end_->encode(text.substr(edges[i], edges[i + 1] - edges[i]), i == 0, split_special,
+                                        *encoder, ids[i]);
     };
 
     std::vector<std::future<void>> others;
@@ -132,7 +139,7 @@ class Kernel {
   }
 
   Parameters parameters_;
-  const PieceTokenizer tokenizer_;
+  const std::unique_ptr<const FrontEnd> front_end_;
   const TokenStrings token_strings_;
   const Decoder decoder_;
   const std::vector<Id> prefix_ids_, suffix_ids_;

@@ -9,10 +9,6 @@
 #include "config.h"
 #include "utf8.h"
 
-#if defined(__SSE2__)
-#include <emmintrin.h>
-#endif
-
 namespace tokend {
 
 class alignas(64) Line {

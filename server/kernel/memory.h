@@ -93,6 +93,7 @@ class Buffer {
     return items_ + size_;
   }
   void end_at(const T* end) { size_ = end - items_; }
+  void release() { std::free(std::exchange(items_, nullptr)), size_ = capacity_ = 0; }
   void shorten(size_t size) { size_ = size; }
   void push(T item) { *room(1) = item, ++size_; }
   void append(std::span<const T> items) { end_at(std::copy(items.begin(), items.end(), room(items.size()))); }

@@ -1,10 +1,10 @@
-// UTF-8. Only `first_invalid` may be given text that is not valid.
+// UTF-8. Only the last three functions may be given text that is not valid.
 #pragma once
 
 #include <string>
 #include <string_view>
 
-#include "memory.h"
+#include "simd.h"
 
 namespace tokend {
 
@@ -60,22 +60,46 @@ inline void append_replaced(std::string& out, Text text, Text from, Text to) {
   out.append(text);
 }
 
+// The first byte from `at` on that is not ASCII, or the end.
+inline size_t skip_ascii(Text text, size_t at) {
+  if (at < text.size() && uint8_t(text[at]) >= 0x80) return at;
+#if defined(__SSE2__)
+  auto sixteen = [&](size_t offset) { return load<__m128i>(text.data() + at + offset); };
+  while (text.size() - at >= 64 && !_mm_movemask_epi8(sixteen(0) | sixteen(16) | sixteen(32) | sixteen(48)))
+    at += 64;
+#endif
+  for (; text.size() - at >= 8; at += 8)
+    if (uint64_t high = load<uint64_t>(&text[at]) & 0x8080808080808080)
+      return at + std::countr_zero(high) / 8;
+  while (at < text.size() && uint8_t(text[at]) < 0x80) ++at;
+  return at;
+}
+
+// How many bytes at the start of a text, which is not ASCII, could be the start of a character.
+inline size_t well_formed_bytes(Text text) {
+  uint8_t lead = text[0];
+  if (lead < 0xC2 || lead > 0xF4) return 0;
+  // These bounds rule out needlessly long forms, surrogates, and what lies beyond U+10FFFF.
+  uint8_t low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
+  uint8_t high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
+  if (text.size() < 2 || uint8_t(text[1]) < low || uint8_t(text[1]) > high) return 1;
+  size_t size = 2;
+  while (size < std::min(char_length(lead), text.size()) && is_continuation(text[size])) ++size;
+  return size;
+}
+
 // Where the first malformed character starts, or kNowhere.
 inline size_t first_invalid(Text text) {
-  constexpr char32_t kLowest[] = {0, 0, 0x80, 0x800, 0x10000};
-  for (size_t at = 0; at < text.size();) {
+  for (size_t at = 0; (at = skip_ascii(text, at)) < text.size();) {
     uint8_t lead = text[at];
-    if (lead < 0x80) {
-      bool eight = text.size() - at >= 8 && !(load<uint64_t>(&text[at]) & 0x8080808080808080);
-      at += eight ? 8 : 1;
+    // Most characters take three bytes, and have a lead byte that allows any two after it.
+    if (lead > 0xE0 && lead < 0xED && text.size() - at >= 3 &&
+        (load<uint16_t>(&text[at + 1]) & 0xC0C0) == 0x8080) {
+      at += 3;
       continue;
     }
-    size_t start = at, length = char_length(lead);
-    if (lead < 0xC2 || lead > 0xF4 || length > text.size() - at) return start;
-    for (size_t i = 1; i < length; ++i)
-      if (!is_continuation(text[at + i])) return start;
-    char32_t code = read_char(text, at);
-    if (code < kLowest[length] || code > 0x10FFFF || (code >= 0xD800 && code <= 0xDFFF)) return start;
+    if (well_formed_bytes(text.substr(at)) != char_length(lead)) return at;
+    at += char_length(lead);
   }
   return kNowhere;
 }

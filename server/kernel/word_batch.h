@@ -41,6 +41,7 @@ class WordBatch {
     items_.clear(), words_.shorten(0), found_.shorten(0);
   }
 
+  std::span<const Id> ids() const { return ids_.from(0); }
   std::span<const Id> ids_of_piece(size_t i) const {
     return ids_.from(piece_edges_[i]).first(piece_edges_[i + 1] - piece_edges_[i]);
   }
@@ -57,12 +58,6 @@ class WordBatch {
     bool ends_piece = false;
   };
 
-  // Freeing each stage's scratch space before the next halves the peak memory of a huge word.
-  template <class T>
-  static void free_if_large(std::vector<T>& scratch) {
-    if (scratch.capacity() > kLargeScratch) std::vector<T>().swap(scratch);
-  }
-
   Item& next_item() {
     if (items_.size() == kMaxItems) finish();
     return items_.emplace_back();
@@ -75,20 +70,21 @@ class WordBatch {
       item.ids = {found_.size(), 1}, found_.push(ids[0]);
       return;
     }
-    symbols_.reserve(word.size());
-    bpe_.to_symbols(word, symbols_);
+    bpe_.alphabet().to_symbols(word, symbols_);
+    if (!symbols_.size()) return;
     if (symbols_.size() <= window_) {
-      mergers_.add(bpe_.pairs(), symbols_, i);
+      mergers_.add(bpe_.pairs(), symbols_.from(0), i);
       if (mergers_.full()) finish_mergers();
       return;
     }
     long_tokens_.reserve(symbols_.size());
-    merge_in_windows(bpe_.pairs(), symbols_, window_, long_merger_, long_tokens_);
-    free_if_large(symbols_);
+    merge_in_windows(bpe_.pairs(), symbols_.from(0), window_, long_merger_, long_tokens_);
+    // Freeing each stage's scratch space before the next halves the peak memory of a huge word.
+    if (symbols_.size() > kLargeScratch) symbols_.release();
     item.ids = {found_.size(), long_tokens_.size()};
     found_.room(long_tokens_.size());
     for (Token token : long_tokens_) found_.push(bpe_.id_of(token.symbol));
-    free_if_large(long_tokens_);
+    if (long_tokens_.capacity() > kLargeScratch) long_tokens_ = std::vector<Token>();
   }
 
   void finish_mergers() {
@@ -110,7 +106,7 @@ class WordBatch {
   Buffer<Id> ids_;    // The same in the order of the text.
   std::vector<size_t> piece_edges_ = {0};
 
-  std::vector<Symbol> symbols_;
+  Buffer<Symbol> symbols_;
   MergerBatch mergers_;
   Merger long_merger_;
   std::vector<Token> long_tokens_;

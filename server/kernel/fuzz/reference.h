@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <map>
 
-#include "../added_tokens.h"
+#include "byte_level_reference.h"
 
 namespace tokend {
 
@@ -13,6 +13,8 @@ struct Reference {
   Config config;
   std::vector<std::string> tokens;  // The model's, by id.
   std::vector<std::pair<std::string, std::string>> merges;
+  std::vector<reference::Regex> splits;
+  std::vector<std::string> token_bytes;  // Of a byte-level model, by id.
 
   static std::string byte_token(uint8_t byte) {
     char name[8];
@@ -45,9 +47,11 @@ struct Reference {
   std::vector<Id> encode(const std::string& text, bool split_special) const {
     std::vector<Id> ids = config.prefix_ids;
     split(text, false, split_special, ids, [&](std::string segment, bool first) {
+      if (config.nfc) segment = reference::nfc(segment);
       if (config.prepend == Prepend::kNormalizer) segment.insert(0, kMetaspace);
       if (config.normalizer_replaces) segment = replaced(segment, " ", kMetaspace);
       split(segment, true, split_special, ids, [&](std::string rest, bool also_first) {
+        if (config.pattern) return encode_bytes(rest, ids);
         rest = replaced(rest, " ", kMetaspace);
         bool prepends = config.prepend == Prepend::kEverySegment ||
                         (config.prepend == Prepend::kFirstSegment && first && also_first);
@@ -79,48 +83,69 @@ struct Reference {
       if (!added && id >= tokens.size()) return std::nullopt;
       if (added && added->special && skip_special) continue;
       const std::string& token = added ? added->text : tokens[id];
-      if (config.decode_bytes && token.starts_with("<0x")) {
+      if (config.pattern) {
+        text += added ? token : token_bytes[id];
+      } else if (config.decode_bytes && token.starts_with("<0x")) {
         bytes += char(std::stoi(token.substr(3, 2), nullptr, 16));
       } else {
         flush(), text += replaced(token, kMetaspace, " ");
       }
     }
     flush();
+    if (config.pattern) return mended(text);
     return config.strip_spaces && text.starts_with(' ') ? text.substr(1) : text;
   }
 
  private:
+  // One U+FFFD stands for the longest start of a character, or else for one byte.
+  static std::string mended(Text text) {
+    auto can_be_completed = [](Text start) {
+      for (Text filler : {"\x80\x80\x80", "\xA0\x80\x80"})
+        if (size_t size = char_length(start[0]); start.size() < size)
+          if (invalid_at((std::string(start) += filler).substr(0, size)) == kNowhere) return true;
+      return false;
+    };
+    std::string out;
+    for (size_t at, size; (at = invalid_at(text)) != kNowhere; text.remove_prefix(at + size)) {
+      for (size = 1; at + size < text.size() && can_be_completed(text.substr(at, size + 1));) ++size;
+      out.append(text.substr(0, at)).append("\uFFFD");
+    }
+    return out.append(text);
+  }
+
+  void encode_bytes(std::string text, std::vector<Id>& ids) const {
+    if (config.prepend != Prepend::kNever && text[0] != ' ') text.insert(0, " ");
+    for (const auto& part : reference::split(splits, text)) {
+      std::string word = reference::spelled(reference::to_utf8(part));
+      config.ignore_merges&& id_of(word) < tokens.size() ? ids.push_back(id_of(word)) : merge(word, ids);
+    }
+  }
+
   void split(const std::string& text, bool normalized, bool split_special, std::vector<Id>& ids,
              auto on_rest) const {
-    auto is_word = [&](char32_t code) {
-      return std::count(config.word_characters.begin(), config.word_characters.end(), code);
+    auto before = [&](size_t at) { return at ? Unicode::tables()[last_char(Text(text).substr(0, at))] : 0; };
+    auto after = [&](size_t at) {
+      return at < text.size() ? Unicode::tables()[first_char(Text(text).substr(at))] : 0;
     };
-    std::string pending;
     size_t done = 0;
     for (size_t at = 0; at < text.size();) {
-      Text before = Text(text).substr(0, at), after = Text(text).substr(at);
       const AddedToken* match = nullptr;
       for (const AddedToken& token : config.added_tokens)
-        if (token.normalized == normalized && after.starts_with(token.text) &&
+        if (token.normalized == normalized && Text(text).substr(at).starts_with(token.text) &&
             (!match || token.text.size() > match->text.size()))
           match = &token;
-      if (match) after.remove_prefix(match->text.size());
-      if (match && match->special && split_special) {
-        pending += match->text, at += match->text.size();
-      } else if (!match || (match->single_word && ((at && is_word(last_char(before))) ||
-                                                   (!after.empty() && is_word(first_char(after)))))) {
-        pending += text[at++];
-      } else {
-        while (match->lstrip && !pending.empty() && kWhitespace.find(last_char(pending)) != kNowhere)
-          pending.erase(pending.size() - utf8_size(last_char(pending)));
-        while (match->rstrip && !after.empty() && kWhitespace.find(first_char(after)) != kNowhere)
-          after.remove_prefix(utf8_size(first_char(after)));
-        if (!pending.empty()) on_rest(std::exchange(pending, ""), done == 0);
-        ids.push_back(match->id);
-        done = at = text.size() - after.size();
-      }
+      size_t start = at, end = at += match ? match->text.size() : 1;
+      if (!match || (match->special && split_special)) continue;
+      if (match->single_word && (before(start) | after(end)) & kWord) continue;
+      while (match->lstrip && before(start) & kSpace) read_char_before(text, start);
+      while (match->rstrip && after(end) & kSpace) read_char(text, end);
+      if (match->lstrip) start = std::max(start, done);
+      if (start >= end) continue;
+      if (start > done) on_rest(text.substr(done, start - done), done == 0);
+      ids.push_back(match->id);
+      done = end;
     }
-    if (!pending.empty()) on_rest(pending, done == 0);
+    if (done < text.size()) on_rest(text.substr(done), done == 0);
   }
 
   static size_t utf8_size(char32_t code) {

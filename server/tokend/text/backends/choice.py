@@ -1,10 +1,8 @@
-"""Decides which engine serves a model: the first that implements it and passes the probe."""
+"""Decides which backend serves a model: the kernel, if it implements the pipeline and passes the probe."""
 
-from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Literal
 
 from tokend.errors import StartupError
-from tokend.text.backends.fastokens.engine import FastokensEngine
 from tokend.text.backends.interface import Backend, Unsupported
 from tokend.text.backends.kernel.backend import KernelBackend
 from tokend.text.backends.kernel.config import read_config
@@ -12,37 +10,20 @@ from tokend.text.backends.library import LibraryBackend
 from tokend.text.backends.probe import check_agreement
 from tokend.text.spec import Spec
 
-BackendChoice = Literal["auto", "kernel", "fastokens", "library"]
-
-
-class Candidate(Backend, Protocol):
-    def drop_caches(self) -> None: ...
-
-
-# Each raises Unsupported for a model that it cannot serve exactly.
-_CANDIDATES: dict[str, Callable[[Spec, LibraryBackend], Candidate]] = {
-    "kernel": lambda spec, library: KernelBackend(read_config(spec, library)),
-    "fastokens": FastokensEngine,
-}
+BackendChoice = Literal["auto", "kernel", "library"]
 
 
 def choose_backend(spec: Spec, library: LibraryBackend, choice: BackendChoice) -> tuple[Backend, str]:
-    """The engine, and the reason for it in words."""
+    """The backend, and the reason for it in words."""
     if choice == "library":
         return library, "--engine library was given"
-    reasons = []
-    for name in _CANDIDATES if choice == "auto" else [choice]:
-        try:
-            backend = _CANDIDATES[name](spec, library)
-            check_agreement(backend, library)
-        except Unsupported as reason:
-            if choice != "auto":
-                raise StartupError(
-                    f"--engine {name} cannot serve this model ({reason}); use --engine auto"
-                ) from None
-            reasons.append(f"not {name}: {reason}")
-        else:
-            # Otherwise every forked worker would copy the cache that the probe filled.
-            backend.drop_caches()
-            return backend, "it implements this pipeline and agrees with the library on the probe set"
-    return library, "; ".join(reasons)
+    try:
+        kernel = KernelBackend(read_config(spec, library))
+        check_agreement(kernel, library)
+    except Unsupported as reason:
+        if choice == "auto":
+            return library, f"not kernel: {reason}"
+        raise StartupError(f"--engine kernel cannot serve this model ({reason}); use --engine auto") from None
+    # Otherwise every forked worker would copy the cache that the probe filled.
+    kernel.drop_caches()
+    return kernel, "it implements this pipeline and agrees with the library on the probe set"

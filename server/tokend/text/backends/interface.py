@@ -1,8 +1,8 @@
-"""What an engine does: text to ids and back, a batch at a time.
+"""What a backend does: text to ids and back, a batch at a time.
 
 Text is UTF-8 `bytes`. Ids are `bytes` too, of little-endian uint32, which is also their form on the
 wire; they never become Python ints on a hot path. A bad item gives an error in its place and does
-not harm the rest of its batch. Engines release the GIL and may be called from several threads.
+not harm the rest of its batch. Backends release the GIL and may be called from several threads.
 """
 
 import json
@@ -16,7 +16,7 @@ ID_BYTES = 4
 
 
 class Unsupported(Exception):
-    """An engine cannot serve this tokenizer exactly. The message says why."""
+    """A backend cannot serve this tokenizer exactly. The message says why."""
 
 
 class Backend(Protocol):

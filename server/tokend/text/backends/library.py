@@ -1,4 +1,4 @@
-"""The general engine: Hugging Face `tokenizers`, which is also the reference for every other."""
+"""The general backend: Hugging Face `tokenizers`, which also checks the kernel at load."""
 
 from collections.abc import Sequence
 from functools import cached_property

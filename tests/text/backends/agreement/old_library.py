@@ -7,13 +7,27 @@ from array import array
 
 import tokenizers
 
+
+def encode(tokenizer, texts, add):
+    """None for a text on which it panics."""
+    try:
+        encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=add)
+    except BaseException as error:
+        if "AddedVocabulary bad split" not in str(error):
+            raise
+        return [None] if len(texts) == 1 else [encode(tokenizer, [text], add)[0] for text in texts]
+    return [array("I", encoding.ids).tobytes() for encoding in encodings]
+
+
 assert tokenizers.__version__.startswith("0.23")
-os.environ["TOKENIZERS_PARALLELISM"] = "false"
-tokenizer = tokenizers.Tokenizer.from_str(pickle.load(sys.stdin.buffer))
-tokenizer.no_truncation()
-tokenizer.no_padding()
+os.environ |= {"TOKENIZERS_PARALLELISM": "false", "RUST_BACKTRACE": "0"}
 while sys.stdin.buffer.peek(1):
-    texts, add, tokenizer.encode_special_tokens = pickle.load(sys.stdin.buffer)
-    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=add)
-    pickle.dump([array("I", encoding.ids).tobytes() for encoding in encodings], sys.stdout.buffer)
-    sys.stdout.buffer.flush()
+    message = pickle.load(sys.stdin.buffer)
+    if isinstance(message, str):
+        tokenizer = tokenizers.Tokenizer.from_str(message)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+    else:
+        texts, add, tokenizer.encode_special_tokens = message
+        pickle.dump(encode(tokenizer, texts, add), sys.stdout.buffer)
+        sys.stdout.buffer.flush()

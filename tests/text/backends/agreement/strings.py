@@ -16,9 +16,9 @@ _ATOMS = [
     # Marks, and characters that NFC joins, splits or reorders.
     *"\u0301\u0308\u0323\u0338\u0344\u0345\u093c\u093e\u0958\u0e31\u1100\u1161\u11a8\u3099\u20dd\ufe0f\U0001d160",
     *"。、，€©😀🇯\ufffd\ue000\U000e0041\U0010ffff",
+    # A letter that folds to "s", unassigned kana, and characters that only some of the library's tables know.
+    *["ſ", "'ſ", "\u3097", "\u0898", "\u1ac1", "\U00011f41", "\U000105d2", "\U00012550", "\U00040000"],
 ]
-# Drawn seldom, since a text with one of them never reaches fastokens.
-_FENCED = ["ſ", "'ſ", "\u3097", "\u0898", "\u1ac1", "\U00011f41", "\U000105d2"]
 
 
 def in_contexts(code):
@@ -32,10 +32,10 @@ def in_contexts(code):
 def awkward(rng, count, added_tokens):
     tokens = rng.sample(added_tokens, min(len(added_tokens), 8))
     rare = [chr(code) for code in rng.sample(CODE_POINTS, 3) + rng.sample(CODE_POINTS[:0xD800], 12)]
-    atoms = [*_ATOMS, *tokens, *(token[:-1] for token in tokens[:2]), *rare, rng.choice(_FENCED)]
+    atoms = [*_ATOMS, *tokens, *(token[:-1] for token in tokens[:2]), *rare]
     # Half the texts come from a few atoms, so that the same ones meet in many orders.
     pools = [atoms] * 20 + [rng.sample(atoms, rng.randrange(2, 9)) for _ in range(20)]
-    # The longer ones cross the 64-byte blocks of vectorised scans.
+    # The longer ones cross the 64-byte blocks of vector scans.
     lengths = rng.choices([*range(1, 13)] * 4 + [30, 90], k=count)
     return [
         "".join(rng.choices(pool, k=k)) for pool, k in zip(rng.choices(pools, k=count), lengths, strict=True)

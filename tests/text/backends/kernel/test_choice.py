@@ -1,12 +1,20 @@
 """The kernel serves only what it implements exactly."""
 
 import dataclasses
+import random
 import sys
 
 import pytest
 
 import tokend.text.backends.kernel
-from tests.text.backends.kernel.engines import (
+from tests.text.backends.agreement.strings import awkward
+from tests.text.backends.kernel.byte_level_files import (
+    LETTERS,
+    boundary_merges,
+    byte_level_json,
+    pre_tokenizer,
+)
+from tests.text.backends.kernel.comparisons import (
     BYTE_FALLBACK,
     BYTE_TOKENS,
     FUSE,
@@ -23,13 +31,20 @@ from tests.text.backends.kernel.engines import (
 from tests.tokenizer_files import edited_copy, model
 from tokend.errors import StartupError
 from tokend.text.backends.choice import choose_backend
-from tokend.text.backends.interface import Unsupported, pack_ids
+from tokend.text.backends.interface import Unsupported, pack_ids, view_ids
 from tokend.text.backends.kernel.backend import KernelBackend
 from tokend.text.backends.kernel.config import read_config
+from tokend.text.backends.kernel.patterns import PATTERNS
 from tokend.text.backends.probe import check_agreement
 from tokend.text.loading import load_model
 
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+GPT2 = pre_tokenizer("GPT-2")
+SPLIT, BYTE_LEVEL = pre_tokenizer("Llama 3")["pretokenizers"]
+
+
+def sequence(*steps):
+    return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": list(steps)}}
 
 
 def backends(tokenizer):
@@ -37,7 +52,9 @@ def backends(tokenizer):
     return choose_backend(spec, library, "kernel")[0], library
 
 
-@pytest.mark.parametrize("name", ["demo", "mistral", "gemma4"])
+@pytest.mark.parametrize(
+    "name", ["demo", "mistral", "gemma4", "qwen3", "gptoss", "deepseek4", "gpt2", "smollm2"]
+)
 def test_the_family_gets_the_kernel(name):
     assert model(name).backend.name == "kernel"
 
@@ -57,7 +74,6 @@ def test_the_library_can_be_forced():
         ({"pre_tokenizer": METASPACE}, "the pre-tokenizer"),
         ({"normalizer": None, "pre_tokenizer": METASPACE | {"replacement": "_"}}, "the pre-tokenizer"),
         ({"pre_tokenizer": {"type": "Digits", "individual_digits": True}}, "the pre-tokenizer"),
-        ({"post_processor": {"type": "BertProcessing", "sep": ["a", 2], "cls": ["b", 3]}}, "post-processor"),
         ({"decoder": None}, "the decoder"),
         ({"decoder": METASPACE}, "the decoder"),
         ({"decoder": decoders(RESTORE, BYTE_FALLBACK, STRIP)}, "the decoder"),
@@ -87,6 +103,39 @@ def test_anything_else_goes_to_the_library_with_a_reason(changes, reason):
     assert reason in given
     with pytest.raises(StartupError, match=f"--engine kernel cannot serve.*{reason}"):
         choose_backend(spec, library, "kernel")
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"normalizer": {"type": "NFKC"}}, "the normalizer"),
+        ({"pre_tokenizer": BYTE_LEVEL}, "the pre-tokenizer"),
+        (sequence({"type": "Digits", "individual_digits": False}, GPT2), "the pre-tokenizer"),
+        (sequence(SPLIT, GPT2), "the pre-tokenizer"),
+        (sequence(SPLIT | {"behavior": "Removed"}, BYTE_LEVEL), "the pre-tokenizer"),
+        (sequence(SPLIT | {"pattern": {"Regex": r"\w+"}}, BYTE_LEVEL), "the pre-tokenizer"),
+        ({"model": {"novel": 1}}, "novel"),
+        ({"tokens": LETTERS[1:], "model": {"unk_token": "<unk>"}}, "lacks a token for some byte"),
+    ],
+)
+def test_other_byte_level_pipelines_go_to_the_library(changes, reason):
+    spec, library = load(byte_level_json(**changes))
+    backend, given = choose_backend(spec, library, "auto")
+    assert backend is library
+    assert reason in given
+
+
+@pytest.mark.parametrize("pattern", [name for name, steps in PATTERNS.items() if len(steps) == 1])
+def test_a_pattern_may_be_spelled_as_what_to_keep(pattern, old_library):
+    split = PATTERNS[pattern][0] | {"behavior": "Removed", "invert": True}
+    spec, library = load(byte_level_json(merges=boundary_merges(), **sequence(split, BYTE_LEVEL)))
+    kernel, texts = choose_backend(spec, library, "kernel")[0], awkward(random.Random(0), 1000, [])
+    assert_same_ids(kernel, old_library.load(spec), texts, flags=[(False, False)])
+
+
+def test_the_probe_does_not_hold_the_kernel_to_what_engines_do_otherwise():
+    kernel, _ = backends(byte_level_json(added=[("<r>", ["rstrip"]), ("\n", [])]))
+    assert list(map(kernel.token, view_ids(encode(kernel, ["<r> \na"])[0]))) == ["<r>", "\n", "a"]
 
 
 def test_a_missing_extension_is_the_reason(monkeypatch):
@@ -156,10 +205,12 @@ def test_a_token_listed_only_in_the_config_is_one_id(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [["lstrip", "rstrip"], ["single_word"]])
-def test_spaces_and_word_characters_are_the_librarys(flags):
+def test_spaces_and_word_characters_are_the_librarys(flags, old_library):
     codes = [*range(0xD800), *range(0xE000, 0x11000), *range(0x11000, sys.maxunicode, 61)]
     text = "".join(f"!{chr(code)}<t>!<t>{chr(code)}" for code in codes)
-    assert_same_ids(*backends(tokenizer_json(added=[("<t>", flags)])), [text], flags=[(False, False)])
+    spec, library = load(tokenizer_json(added=[("<t>", flags)]))
+    kernel = choose_backend(spec, library, "kernel")[0]
+    assert_same_ids(kernel, old_library.load(spec), [text], flags=[(False, False)])
 
 
 def test_single_word_tokens_mean_the_same_in_long_text():

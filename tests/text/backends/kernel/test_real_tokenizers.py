@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.text.backends.kernel.engines import (
+from tests.text.backends.kernel.comparisons import (
+    LESSER_SIMD,
     assert_same_ids,
     assert_same_text,
     encode,
@@ -15,12 +16,13 @@ from tests.text.backends.kernel.engines import (
     real_kernel,
 )
 from tests.tokenizer_files import corpus
+from tokend.text.backends.byte_level import bytes_to_token
 from tokend.text.backends.interface import pack_ids
 from tokend.text.backends.kernel.backend import KernelBackend
 
-each_model = pytest.mark.parametrize("name", ["demo", "mistral", "gemma4"])
+each_model = pytest.mark.parametrize("name", ["demo", "mistral", "gemma4", "qwen3", "gptoss"])
 # Gemma 3 has the merges of Gemma 4, and 6,415 added tokens.
-with_gemma3 = pytest.mark.parametrize("name", ["demo", "mistral", "gemma4", "gemma3"])
+with_gemma3 = pytest.mark.parametrize("name", ["demo", "mistral", "gemma4", "gemma3", "qwen3"])
 PLAIN = [(True, False)]
 AWKWARD = [
     *" ▁\n\t\r\0<>/a1é語😀\u0301\xa0\u3000\ufeff\U0010ffff",
@@ -42,7 +44,11 @@ AWKWARD = [
         "ing",
     ],
 ]
-awkward_text = st.lists(st.sampled_from(AWKWARD) | st.text(max_size=4), max_size=25).map("".join)
+# The library's versions agree on these. The agreement tests take all the others.
+SETTLED = st.characters(codec="utf-8", max_codepoint=0x7FC) | st.characters(
+    min_codepoint=0x4E00, max_codepoint=0x9FFF
+)
+awkward_text = st.lists(st.sampled_from(AWKWARD) | st.text(SETTLED, max_size=4), max_size=25).map("".join)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +65,7 @@ awkward_text = st.lists(st.sampled_from(AWKWARD) | st.text(max_size=4), max_size
         ("mistral", "hello", [1, 6312, 28709]),
         ("mistral", " hello", [1, 28705, 6312, 28709]),
         ("mistral", "", [1]),
+        ("qwen3", "<|im_start|>user\nHello world", [151644, 872, 198, 9707, 1879]),
     ],
 )
 def test_known_ids(name, text, ids):
@@ -73,9 +80,7 @@ def test_corpus(name, kind):
     assert_same_ids(kernel, library, texts, flags=PLAIN)
     assert_same_text(kernel, library, encode(kernel, texts[::8]))
     assert_same_ids(kernel, library, [text[:600_000]], threads=5, flags=PLAIN)
-    portable = real_kernel(name, "portable")
-    assert not portable.vectorised
-    assert_same_ids(portable, kernel, texts, flags=PLAIN)
+    assert_same_ids([real_kernel(name, simd) for simd in LESSER_SIMD], kernel, texts, flags=PLAIN)
 
 
 @with_gemma3
@@ -134,7 +139,11 @@ def test_every_id_is_spelled_and_decoded_as_by_the_library(name):
 def test_broken_bytes_and_unknown_ids_decode_as_by_the_library(name):
     library, rng = real(name)[1], random.Random(0)
     tokens = [f"<0x{byte:02X}>" for byte in "é€😀 A".encode() + b"\xed\xa0\xc0\xff"] + ["▁", "a"]
-    ids = [*map(library.token_id, tokens), 0, 1, 2] * 20 + [library.vocab_size, (1 << 32) - 1]
+    tokens += bytes_to_token("é€😀 A".encode() + b"\xed\xa0\xc0\xff\xe0\xf4\x90")
+    ids = [i for i in (*map(library.token_id, tokens), 0, 1, 2) if i is not None] * 20 + [
+        library.vocab_size,
+        (1 << 32) - 1,
+    ]
     sequences = [pack_ids(rng.choices(ids, k=rng.randrange(8))) for _ in range(3000)]
     assert_same_text(real_kernel(name), library, sequences)
 

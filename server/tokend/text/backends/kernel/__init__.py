@@ -1,1 +1,1 @@
-"""The fast engine for SentencePiece-style BPE: the Python side of server/kernel."""
+"""The fast backend for BPE: the Python side of server/kernel."""

@@ -3,6 +3,11 @@ from collections.abc import Callable, Sequence
 from tokend.errors import InvalidInput
 from tokend.text.backends.kernel.config import Config
 
+# 0 for portable code, 1 for AVX2 and 2 for AVX-512. Any `simd` up to this one runs here.
+BEST_SIMD: int
+
+def ids_to_json(ids: bytes | memoryview, simd: int = ...) -> bytes: ...
+
 class Unsupported(Exception): ...
 
 class Kernel:
@@ -13,12 +18,10 @@ class Kernel:
         cache_bytes: int = ...,
         merge_window: int = ...,
         chunk_bytes: int = ...,
-        vectorised: int = ...,
+        simd: int = ...,
     ) -> None: ...
     @property
     def vocab_size(self) -> int: ...
-    @property
-    def vectorised(self) -> bool: ...
     def encode(
         self,
         texts: Sequence[bytes],

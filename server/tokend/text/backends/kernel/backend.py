@@ -1,4 +1,4 @@
-"""The kernel behind the Engine interface."""
+"""The kernel behind the Backend interface."""
 
 from collections.abc import Sequence
 
@@ -26,15 +26,16 @@ class KernelBackend:
         except _native.Unsupported as error:
             raise Unsupported(str(error)) from None
         self.vocab_size = self._kernel.vocab_size
-        self.vectorised = self._kernel.vectorised
-        self._longest_token = config.longest_token
+        # A text with no cut in it is held as symbols and as tokens. NFC may first triple its length.
+        self._memory_per_byte = 58 if config.nfc else 19
+        # Where a token ends inside a character, the text is copied to put U+FFFD there.
+        self._memory_per_id = (2 if config.pattern is None else 7) * config.longest_token + 16
 
     def memory_to_encode(self, size: int) -> int:
-        # A text with no cut in it is held as symbols and as tokens. Others take half as much.
-        return 18 * size
+        return self._memory_per_byte * size
 
     def memory_to_decode(self, id_count: int) -> int:
-        return (2 * self._longest_token + 16) * id_count
+        return self._memory_per_id * id_count
 
     def encode(
         self,

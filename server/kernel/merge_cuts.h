@@ -1,4 +1,4 @@
-// Where text can be cut so that the two sides, encoded apart, give the ids of the whole.
+// Where SentencePiece-style text can be cut so that the two sides, encoded apart, give the ids of the whole.
 //
 // Every stage of the tokenizer declares the neighbouring characters that it may treat together. Text is
 // cut between all others. A needless `join` only costs speed; a missing one gives wrong ids.
@@ -9,13 +9,9 @@
 
 #include "utf8.h"
 
-#if defined(__x86_64__)
-#include <immintrin.h>
-#endif
-
 namespace tokend {
 
-class Cuts {
+class MergeCuts {
  public:
   // Wildcards for `join`.
   static constexpr char32_t kAny = 0x110000, kAnyNonAscii = 0x110001;
@@ -23,14 +19,7 @@ class Cuts {
   static constexpr size_t kMargin = 72;
   static constexpr size_t kLongestSpaceRun = 255;
 
-  explicit Cuts(bool vectorised) : joined_(kSlots * kSlots / 8), by_bytes_(1 << 16) {
-#if defined(__x86_64__)
-    vectorised_ = vectorised && __builtin_cpu_supports("avx512vbmi") &&
-                  __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512bw");
-#endif
-  }
-
-  bool vectorised() const { return vectorised_; }
+  explicit MergeCuts(Simd simd) : joined_(kSlots * kSlots / 8), by_bytes_(1 << 16), simd_(simd) {}
 
   // A space and "▁" count as one character here.
   void join(char32_t left, char32_t right) {
@@ -63,20 +52,11 @@ class Cuts {
   // not be valid: a cut never falls before a continuation byte, so its pieces are valid only if it is.
   size_t scan(const char* text, size_t size, uint16_t* offsets) const {
 #if defined(__x86_64__)
-    if (vectorised_) return scan_avx512(text, size, offsets);
+    if (simd_ == Simd::kAvx512) return scan_avx512(text, size, offsets);
+    if (simd_ == Simd::kAvx2) return scan_avx2(text, size, offsets);
 #endif
-    const uint8_t* by_bytes = by_bytes_.data();
     uint16_t* out = offsets;
-    for (size_t base = 1; base < size; base += 64) {
-      auto [marks, check_bytes] = mark(text + base);
-      uint64_t cuts = resolve(text + base, marks), left = cuts | check_bytes;
-      if (size - base < 64) left &= (1ull << (size - base)) - 1;
-      for (; left; left &= left - 1) {
-        size_t bit = std::countr_zero(left);
-        *out = base + bit;
-        out += (by_bytes[load<uint16_t>(text + base + bit - 1)] | cuts >> bit) & kCut;
-      }
-    }
+    for (size_t base = 1; base < size; base += 64) out = write_cuts(text, size, base, mark(text + base), out);
     return out - offsets;
   }
 
@@ -177,14 +157,46 @@ class Cuts {
     return marks.cuts;
   }
 
+  [[gnu::always_inline]] uint16_t* write_cuts(const char* text, size_t size, size_t base,
+                                              std::pair<Marks, uint64_t> marked, uint16_t* out) const {
+    const uint8_t* by_bytes = by_bytes_.data();
+    uint64_t cuts = resolve(text + base, marked.first), left = cuts | marked.second;
+    if (size - base < 64) left &= (1ull << (size - base)) - 1;
+    for (; left; left &= left - 1) {
+      size_t bit = std::countr_zero(left);
+      *out = base + bit;
+      out += (by_bytes[load<uint16_t>(text + base + bit - 1)] | cuts >> bit) & kCut;
+    }
+    return out;
+  }
+
 #if defined(__x86_64__)
+  // `mark`, 32 bytes at a time. AVX2 has no lookup wide enough for the table of pairs.
+  [[TOKEND_AVX2]] size_t scan_avx2(const char* text, size_t size, uint16_t* offsets) const {
+    using Wide = int8_t __attribute__((vector_size(32)));
+    const Wide skips_words = Wide{} + skips_words_[0];
+    uint16_t* out = offsets;
+    for (size_t base = 1; base < size; base += 64) {
+      Marks marks{};
+      uint64_t check_bytes = 0;
+      for (int i = 0; i < 64; i += 32) {
+        const char* at = text + base + i;
+        Wide before = Wide(load_32(at - 2)), left = Wide(load_32(at - 1)), right = Wide(load_32(at));
+        Wide left_letter = ((left | 0x20) >= 'a') & ((left | 0x20) <= 'z');
+        Wide in_word = (left_letter | (left == ' ')) & ((right | 0x20) >= 'a') & ((right | 0x20) <= 'z');
+        Wide indents = (left == ' ') & (right == ' ');
+        check_bytes |= top_bits_32(__m256i(~(left | right | ((in_word | indents) & skips_words)))) << i;
+        marks.check_chars |= top_bits_32(__m256i((left | right) & (right >= -64))) << i;
+        marks.ends_spaces |= top_bits_32(__m256i((before == ' ') & (left == ' ') & (right != ' '))) << i;
+      }
+      out = write_cuts(text, size, base, {marks, check_bytes}, out);
+    }
+    return out - offsets;
+  }
+
   // Looks up 64 ASCII pairs at once: the left byte picks from each of 16 rows, and the right byte picks a row
   // and a bit.
-  [[gnu::target("avx512f,avx512bw,avx512vbmi,avx512vbmi2,bmi,bmi2,lzcnt,popcnt")]] size_t scan_avx512(
-      const char* text, size_t size, uint16_t* offsets) const {
-    alignas(64) static constexpr uint16_t kLanes[32] = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10,
-                                                        11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21,
-                                                        22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
+  [[TOKEND_AVX512]] size_t scan_avx512(const char* text, size_t size, uint16_t* offsets) const {
     uint16_t* out = offsets;
     for (size_t base = 1; base < size; base += 64) {
       __m512i left = _mm512_loadu_si512(text + base - 1), right = _mm512_loadu_si512(text + base);
@@ -203,13 +215,7 @@ class Cuts {
                           _mm512_cmpneq_epi8_mask(right, space);
       uint64_t cuts = resolve(
           text + base, {_mm512_test_epi8_mask(bits, bit) & ~non_ascii, non_ascii & ~continuations, run_ends});
-      cuts = _bzhi_u64(cuts, std::min<size_t>(size - base, 64));
-
-      for (int half = 0; half < 64; half += 32) {
-        __m512i lanes = _mm512_add_epi16(_mm512_load_si512(kLanes), _mm512_set1_epi16(base + half));
-        _mm512_storeu_si512(out, _mm512_maskz_compress_epi16(uint32_t(cuts >> half), lanes));
-        out += std::popcount(uint32_t(cuts >> half));
-      }
+      out = write_offsets_avx512(_bzhi_u64(cuts, std::min<size_t>(size - base, 64)), base, out);
     }
     return out - offsets;
   }
@@ -220,7 +226,7 @@ class Cuts {
   uint8_t ascii_cuts_[16][128] = {};
   std::bitset<kLongestSpaceRun + 1> cut_after_spaces_;
   Bytes skips_words_ = {};  // All ones where so few cuts fall inside words that looking is not worth it.
-  bool vectorised_ = false;
+  Simd simd_;
 };
 
 }  // namespace tokend

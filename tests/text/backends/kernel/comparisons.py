@@ -1,4 +1,4 @@
-"""Builds the two engines for one tokenizer, and compares them."""
+"""Builds the two backends for one tokenizer, and compares them."""
 
 import functools
 import json
@@ -6,6 +6,7 @@ from itertools import product
 
 from tests.tokenizer_files import folder
 from tokend.text.backends.interface import view_ids
+from tokend.text.backends.kernel import _native
 from tokend.text.backends.kernel.backend import KernelBackend
 from tokend.text.backends.kernel.config import read_config
 from tokend.text.backends.library import LibraryBackend
@@ -20,8 +21,11 @@ FUSE = {"type": "Fuse"}
 STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 # Caches that evict and collide all the time, window boundaries every few characters, and the portable scan.
-TINY = {"cache_bytes": 512, "merge_window": 3, "chunk_bytes": 16, "vectorised": False}
-PARAMETERS = {"usual": {}, "portable": {"vectorised": False}, "tiny": TINY}
+TINY = {"cache_bytes": 512, "merge_window": 3, "chunk_bytes": 16, "simd": 0}
+# Every instruction set that this machine runs. The last is the usual one.
+SIMD_LEVELS = range(_native.BEST_SIMD + 1)
+LESSER_SIMD = {f"simd {simd}": {"simd": simd} for simd in SIMD_LEVELS[:-1]}
+PARAMETERS = {"usual": {}, "tiny": TINY} | LESSER_SIMD
 
 
 def decoders(*steps):
@@ -58,7 +62,7 @@ def load(tokenizer):
 
 @functools.cache
 def real(name):
-    """The config and the library engine of a real tokenizer."""
+    """The config and the library backend of a real tokenizer."""
     spec = Spec.parse(read_files(str(folder(name))))
     library = LibraryBackend(spec)
     return read_config(spec, library), library
@@ -78,12 +82,20 @@ def encode(backend, texts, add=False, split=False, threads=1):
     return backend.encode(batch, add_special_tokens=add, split_special_tokens=split, threads=threads)
 
 
-def assert_same_ids(kernel, library, texts, threads=1, flags=None):
+def assert_same_ids(kernels, reference, texts, threads=1, flags=None):
+    """`kernels` may be one, or a list. A text on which `tokenizers` 0.23 panics has no right answer."""
     for add, split in flags or product((False, True), repeat=2):
-        results = encode(kernel, texts, add, split, threads), encode(library, texts, add, split)
-        for text, got, expected in zip(texts, *results, strict=True):
-            if got != expected:
-                assert _readable(got, library) == _readable(expected, library), (text[:200], add, split)
+        expected = encode(reference, texts, add, split)
+        for kernel in kernels if isinstance(kernels, list) else [kernels]:
+            results = zip(texts, encode(kernel, texts, add, split, threads), expected, strict=True)
+            wrong = [
+                (text, ours, theirs)
+                for text, ours, theirs in results
+                if ours != theirs and theirs is not None and repr(ours) != repr(theirs)
+            ]
+            if wrong:
+                text, ours, theirs = min(wrong, key=lambda case: len(case[0]))
+                assert _readable(ours, kernel) == _readable(theirs, kernel), (ascii(text[:200]), add, split)
 
 
 def assert_same_text(kernel, library, sequences):

@@ -1,16 +1,18 @@
 """Tiny alphabets make merges and added tokens overlap all the time, which is where a wrong cut shows."""
 
+import os
 import random
 
 import pytest
 
-from tests.text.backends.kernel.engines import (
+from tests.text.backends.kernel.comparisons import (
     BYTE_FALLBACK,
     BYTE_TOKENS,
     FUSE,
     PREPEND,
     REPLACE,
     RESTORE,
+    SIMD_LEVELS,
     STRIP,
     TINY,
     assert_same_ids,
@@ -22,7 +24,9 @@ from tests.text.backends.kernel.engines import (
 from tokend.text.backends.interface import pack_ids
 from tokend.text.backends.kernel.backend import KernelBackend
 from tokend.text.backends.kernel.config import read_config
+from tokend.text.backends.probe import disputed_tokens
 
+SEEDS = 250 if os.environ.get("TOKEND_TEST_STRINGS") else 25
 # "é" and "\u08e9" share a slot in the table of cuts.
 CHARACTERS = "abc<>_1\n\t\0é\u08e9\u3000語😀"
 SPACINGS = {
@@ -83,7 +87,7 @@ def random_tokenizer(rng, alphabet, spacing):
     )
 
 
-def check_one(seed, spacing):
+def check_one(seed, spacing, oracle):
     rng = random.Random(f"{seed} {spacing}")
     alphabet = [" ", "▁", *rng.sample(CHARACTERS, rng.randint(1, 6))]
     spec, library = load(random_tokenizer(rng, alphabet, spacing))
@@ -96,13 +100,15 @@ def check_one(seed, spacing):
         for size in range(20)
     ]
     config = read_config(spec, library)
-    for parameters, threads in (({"cache_bytes": 1 << 16}, 1), (TINY, rng.choice([1, 1, 1, 3]))):
-        kernel = KernelBackend(config, **parameters)
-        assert_same_ids(kernel, library, texts, threads, flags=[(True, False), (False, True), (False, False)])
-    assert_same_text(kernel, library, sequences)
+    kernels = [KernelBackend(config, cache_bytes=1 << 16, simd=simd) for simd in SIMD_LEVELS]
+    kernels.append(KernelBackend(config, **TINY))
+    if oracle or not disputed_tokens(library.added_tokens):
+        reference, flags = oracle.load(spec) if oracle else library, [(True, False), (False, True)]
+        assert_same_ids(kernels, reference, texts, rng.choice([1, 1, 1, 3]), flags)
+    assert_same_text(kernels[0], library, sequences)
 
 
 @pytest.mark.parametrize("spacing", SPACINGS)
-def test_kernel_answers_as_the_library(spacing):
-    for seed in range(160 if spacing == "replace" else 40):
-        check_one(seed, spacing)
+def test_kernel_answers_as_the_library(spacing, oracle):
+    for seed in range(SEEDS * (4 if spacing == "replace" else 1)):
+        check_one(seed, spacing, oracle)

@@ -1,1 +1,0 @@
-"""Byte-level BPE on the `fastokens` library, wherever it gives the ids of `tokenizers`."""
