@@ -1,6 +1,7 @@
 """Operations on large values, which are done in slices: against plain Jinja, and plain Python."""
 
 import json
+import re
 from random import Random
 
 import jinja2
@@ -13,8 +14,8 @@ from tokend.errors import InvalidInput
 from tokend.text.prompts import json_output, slices
 from tokend.text.prompts.renderers.template import ChatEncoder
 from tokend.text.prompts.renderers.template.escaping import escaper
-from tokend.text.prompts.renderers.template.jinja import large_values, limits
-from tokend.text.prompts.renderers.template.jinja.sandbox import compile_template, parse_template
+from tokend.text.prompts.renderers.template.jinja import large_values
+from tokend.text.prompts.renderers.template.jinja.sandbox import SANDBOX, compile_template, parse_template
 from tokend.text.prompts.renderers.template.template import render
 from tokend.text.tasks import Chat
 
@@ -115,10 +116,33 @@ def test_escaping_finds_markers_across_its_windows(monkeypatch):
         assert encoder.encode([chat], BARE)[0].ids == expected.ids
 
 
-def test_gemma_4s_search_for_each_results_call_stops_at_the_time_limit(monkeypatch):
-    calls = [{"id": str(n), "function": {"name": "f", "arguments": {}}} for n in range(3000)]
+LOOKUP = (
+    "{% for result in results %}{% for call in calls %}{% if call.get('id') == result.get('of') %}BODY"
+    "{% endif %}{% endfor %};{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["{{ call.n }}", "{{ loop.index }}", "{{ call.n }}{% break %}", "a{% else %}b", "{% set result = {} %}c"],
+)
+def test_a_lookup_by_id_finds_what_a_scan_would(body):
+    source, rng = LOOKUP.replace("BODY", body), Random(0)
+    ours = compile_template(parse_template(source))
+    plain = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).from_string(source)
+    for _ in range(50):
+        ids = ["a", "b", "1", 1, None, ["a"]]
+        calls = [{"id": rng.choice(ids), "n": n} for n in range(rng.randrange(40))]
+        values = {"calls": calls, "results": [{"of": rng.choice([*ids, "z"])} for _ in range(9)]}
+        assert render(ours, Chat([]), values, 1 << 20).decode() == plain.render(values)
+
+
+def test_gemma_4s_parallel_calls_take_linear_work(monkeypatch):
+    encoder, turns = ChatEncoder(model("gemma4")), []
+    # Each turn of a loop reads the clock.
+    monkeypatch.setattr(SANDBOX, "clock", lambda: turns.append(0) or 0)
+    calls = [{"id": str(n), "function": {"name": f"f{n}", "arguments": {}}} for n in range(3000)]
     results = [{"role": "tool", "tool_call_id": call["id"], "content": "7"} for call in calls]
-    encoder = ChatEncoder(model("gemma4"))
-    monkeypatch.setattr(limits, "MAX_CPU_SECONDS", 0.05)
-    with pytest.raises(InvalidInput, match="ran for over"):
-        encoder.render(Chat([user("Go"), assistant("", tool_calls=calls), *results]))
+    prompt = encoder.render(Chat([user("Go"), assistant("", tool_calls=calls), *results]))
+    assert re.findall(r"response:f(\d+)", prompt) == [call["id"] for call in calls]
+    assert 3000 < len(turns) < 20 * 3000

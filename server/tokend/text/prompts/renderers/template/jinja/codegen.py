@@ -25,7 +25,8 @@ _INLINE_FILTERS = {"trim": ".strip()", "upper": ".upper()", "lower": ".lower()",
 
 def mark_printed(tree: nodes.Template) -> None:
     """Puts a filter on each value that Jinja makes a string of."""
-    for node in list(tree.find_all((nodes.Output, nodes.Concat))):
+    printing: list[Any] = list(tree.find_all((nodes.Output, nodes.Concat)))
+    for node in printing:
         node.nodes = [
             child
             if isinstance(child, nodes.TemplateData | nodes.Const)

@@ -27,7 +27,7 @@ _TEXT_FILTERS = (
 
 
 def bounded_filters(jinja: Mapping[str, Filter]) -> dict[str, Filter]:
-    filters = {**jinja, "tojson": tojson, "join": _join, "dictsort": _dictsort}
+    filters: dict[str, Filter] = {**jinja, "tojson": tojson, "join": _join, "dictsort": _dictsort}
     filters |= {name: _prepared(filters[name], name, _listable) for name in ("list", "join")}
     filters |= {name: _prepared(filters[name], name, _sortable) for name in ("sort", "dictsort", "groupby")}
     filters |= {name: _on_long_text(filters[name], name) for name in ("trim", "replace", "upper", "lower")}

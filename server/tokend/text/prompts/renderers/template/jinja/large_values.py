@@ -57,7 +57,7 @@ def tojson(
     else:
         chunks = encoder.iterencode(value)
     check_size(width_of(indent))
-    return current_limits.get().collect(chunks).decode()
+    return current_limits.get().join(chunks)
 
 
 def check_length(value: Any, most: int, operation: str) -> None:

@@ -53,6 +53,13 @@ class RenderLimits:
             output.write(part)
         return output.getvalue()
 
+    def join(self, chunks: Iterable[str]) -> str:
+        parts, size = [], 0
+        for chunk in chunks:
+            self.check_size(size := size + len(chunk))
+            parts.append(chunk)
+        return "".join(parts)
+
     def _over_limit(self) -> OverLimit:
         return OverLimit("the size of the rendered chat", self._max_bytes, "--max-render-bytes")
 

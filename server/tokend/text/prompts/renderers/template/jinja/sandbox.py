@@ -28,6 +28,7 @@ from tokend.text.prompts.renderers.template.jinja.limits import (
     power,
     width_of,
 )
+from tokend.text.prompts.renderers.template.jinja.lookups import CANDIDATES_FILTER, candidates, index_lookups
 from tokend.text.prompts.renderers.template.jinja.loops import NUMBERED_FILTER, LoopRewriter, numbered
 from tokend.text.prompts.renderers.template.jinja.scans import break_finished_scans
 
@@ -113,6 +114,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         self.binop_table |= {"*": multiply, "**": power}
         self.filters |= bounded_filters(self.filters) | {
+            CANDIDATES_FILTER: candidates,
             NUMBERED_FILTER: numbered,
             PRINTABLE_FILTER: printable,
         }
@@ -181,6 +183,7 @@ def compile_template(tree: nodes.Template) -> Template:
     """Changes `tree`."""
     try:
         break_finished_scans(tree)
+        index_lookups(tree)
         mark_printed(tree)
         return SANDBOX.from_string(LoopRewriter().visit(tree).set_environment(SANDBOX))
     except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
