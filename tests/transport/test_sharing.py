@@ -6,6 +6,7 @@ import time
 
 import hpack
 import pytest
+from h2.settings import SettingCodes
 from hyperframe.frame import HeadersFrame
 
 from tests.raw_grpc import call as grpc_call
@@ -122,6 +123,9 @@ def test_unread_grpc_replies_give_way(either, size):
         assert held(either) <= 3 * MIB * 5 / 4
         greedy.send(greedy.open("Encode", **KEY), framed(pb.EncodeRequest(text="1" * 900_000)), end=True)
         greedy.wait(lambda: any(reply.is_ended for reply in greedy.replies.values()))
+        # grpcio logs an error of its own for a peer that leaves in the middle of a reply.
+        greedy.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 1 << 26})
+        greedy.wait(lambda: all(reply.is_ended for reply in greedy.replies.values()))
 
 
 def test_the_caller_with_most_streams_gives_way(either):

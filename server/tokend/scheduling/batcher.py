@@ -111,6 +111,7 @@ class LongLane(Lane):
         self._admission, self._memory = admission, memory
         self._took_common = self._took_cores = False
         self._replies_in_hand = 0
+        self._poll: asyncio.TimerHandle | None = None
 
     async def write_reply(self, write: Callable[[], T], size: int) -> T:
         """Serializes a reply of about `size` bytes on this thread, which takes no large job meanwhile."""
@@ -125,15 +126,22 @@ class LongLane(Lane):
         def finish(outcome: T | RequestError) -> None:
             if not written.cancelled():
                 written.set_result(outcome)
-            # After the turn in which the transport is handed the reply, and charges for it.
-            self._loop.call_later(POLL_SECONDS, self._count_reply, -1)
+            # After the call has handed the reply to its transport, which charges for it.
+            self._loop.call_soon(self._end_reply)
 
-        self._count_reply(1)
+        self._replies_in_hand += 1
         self.thread.run(attempt, finish, size)
         return checked(await written)
 
-    def _count_reply(self, change: int) -> None:
-        self._replies_in_hand += change
+    def _end_reply(self) -> None:
+        self._replies_in_hand -= 1
+        if self._poll is not None:
+            self._poll.cancel()
+            self._look_again()
+
+    def _look_again(self) -> None:
+        self._poll = None
+        self._start_batch()
 
     def _next_jobs(self, batch: Batch) -> Iterable[Job[Any]]:
         return self._queue.pop_while(partial(self._fits, batch), self._must_wait)
@@ -173,7 +181,7 @@ class LongLane(Lane):
             self._took_common = False
             self._loop.call_later(POLL_SECONDS, self._release_common)
         if self._queue.size and not ran:
-            self._loop.call_later(POLL_SECONDS, self._start_batch)
+            self._poll = self._loop.call_later(POLL_SECONDS, self._look_again)
         else:
             super()._continue(ran)
 

@@ -15,7 +15,9 @@ from tokend.text.tasks import Encoded, EncodeOptions
 # A job's one result: a lone text's ids, or those of each prompt of any other body.
 Rendered = Encoded | list[Encoded] | RequestError
 # A reply of more bytes than this is written off the event loop.
-LARGE_REPLY_BYTES = 1 << 20
+LARGE_REPLY_BYTES = 4 << 20
+# Joining a body of more bytes than this, parsing it and queueing its prompt each get a turn of the loop.
+LARGE_BODY_BYTES = 4 << 20
 # What writing a prompt costs beyond its ids, and a token beyond its id, in bytes of ids.
 _PROMPT_BYTES, _TOKEN_BYTES = 512, 16
 _MAY_HAVE_PROMPT = (OnePrompt, Tokenize)

@@ -60,6 +60,25 @@ def test_tokenize_and_detokenize(http):
     assert post(http, "/detokenize", tokens=[]) == {"prompt": ""}
 
 
+def test_tokenizer_info_is_the_named_models(http):
+    assert call(http, "/tokenizer_info?model=org%2Fmirror").value["chat_template"] == MIRROR
+    assert call(http, "/tokenizer_info").value["name_or_path"] == "demo"
+    assert error_of(call(http, "/tokenizer_info?model=absent"), 404)["param"] == "model"
+
+
+def test_replies_that_are_written_in_parts(http):
+    text = TEXT * 25_000
+    expected = reference("demo").encode(text)
+    reply = post(http, "/tokenize", prompt=text, return_token_strs=True)
+    assert (reply["tokens"], reply["token_strs"]) == (list(expected.ids), list(expected.tokens))
+    small, large = post(http, COMPLETION, prompt=["a", text], return_token_offsets=True)
+    [alone] = post(http, COMPLETION, prompt="a", return_token_offsets=True)
+    assert small | {"request_id": ""} == alone | {"request_id": ""}
+    assert large["token_offsets"] == list(map(list, expected.offsets))
+    turns = "<start_of_turn>" * 300_000 + TEXT
+    assert post(http, "/detokenize", tokens=ids(turns, special=False)) == {"prompt": turns}
+
+
 def test_a_long_prompt_goes_there_and_back(http):
     text = " ".join(map(str, range(60_000)))
     tokens = post(http, "/tokenize", prompt=text, add_special_tokens=False)["tokens"]

@@ -194,7 +194,7 @@ def test_a_length_is_checked_before_its_body(peer):
 
 
 @pytest.mark.parametrize(
-    "headers", [{":authority": "/run/tokend.sock"}, {"x-request-id": " a "}, {"x-note": "\t" + "a" * 40_000}]
+    "headers", [{":authority": "/run/tokend.sock"}, {"x-request-id": " a "}, {"x-note": "\t" + "a" * 20_000}]
 )
 def test_headers_that_only_grpc_allows(server, headers):
     text = "the river " * 10_000

@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from tokend.errors import OverLimit, RequestError
 from tokend.scheduling.bound import Holding
 from tokend.scheduling.call import Call, Caller, Headers
-from tokend.scheduling.limits import MIB
+from tokend.scheduling.render import LARGE_BODY_BYTES
 from tokend.scheduling.service import Service
 from tokend.transport.compression import inflate
 from tokend.transport.credentials import BearerToken
@@ -121,7 +121,7 @@ class Exchange:
                 data = await inflate(data, lambda size: call.receive(size, True))
             except OverLimit as error:
                 raise _too_large(error) from None
-        if len(data) > MIB:  # Joining it and parsing it each take a turn of the loop.
+        if len(data) > LARGE_BODY_BYTES:
             await asyncio.sleep(0)
         service = self._app.service
         value = await route(service, call, data)

@@ -1,6 +1,5 @@
 """Replies as bytes, and errors in vLLM's shape."""
 
-import codecs
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -39,7 +38,7 @@ _ANTHROPIC_ERROR_TYPES = {
 _ERROR_HEADERS = {401: ((b"www-authenticate", b"Bearer"),), 429: ((b"retry-after", b"1"),)}
 _ID = np.dtype(np.uint32)
 # One call into a library holds the GIL, and orjson takes 100 bytes for each row that it is given at once.
-_ITEMS_AT_ONCE = 8192
+_ITEMS_AT_ONCE, _CHARS_AT_ONCE = 8192, 1 << 19
 
 
 class Reply(NamedTuple):
@@ -50,7 +49,7 @@ class Reply(NamedTuple):
 
 
 class LargeJson(NamedTuple):
-    """A value of about `size` bytes, which is too much to write on the event loop. Its bytes are UTF-8."""
+    """A value of about `size` bytes, which is too much to write on the event loop."""
 
     value: object
     size: int
@@ -103,11 +102,10 @@ def _parts(value: object) -> Iterator[bytes]:
         for start in range(0, len(value), _ITEMS_AT_ONCE):
             yield (b"," if start else b"[") + to_json(value[start : start + _ITEMS_AT_ONCE])[1:-1]
         yield b"]"
-    elif isinstance(value, bytes):
-        step = 64 * _ITEMS_AT_ONCE
+    elif isinstance(value, str):
         yield b'"'
-        for text in codecs.iterdecode((value[at : at + step] for at in range(0, len(value), step)), "utf-8"):
-            yield to_json(text)[1:-1]
+        for start in range(0, len(value), _CHARS_AT_ONCE):
+            yield to_json(value[start : start + _CHARS_AT_ONCE])[1:-1]
         yield b'"'
     else:
         yield to_json(value)

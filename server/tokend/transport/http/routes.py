@@ -1,5 +1,6 @@
 """vLLM's tokenizer routes. Each takes a request's body and gives its reply as a JSON value, or raises."""
 
+import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable
@@ -10,7 +11,7 @@ from msgspec import Raw, Struct
 from tokend.errors import checked
 from tokend.scheduling import render
 from tokend.scheduling.call import Call
-from tokend.scheduling.render import LARGE_REPLY_BYTES, reply_size
+from tokend.scheduling.render import LARGE_BODY_BYTES, LARGE_REPLY_BYTES, reply_size
 from tokend.scheduling.service import ServedModel, Service
 from tokend.text.prompts.apis.bodies import (
     PARSERS,
@@ -20,6 +21,7 @@ from tokend.text.prompts.apis.bodies import (
     parse_detokenize,
     parse_tokenize,
 )
+from tokend.text.prompts.apis.detokenize import cleaned_up
 from tokend.text.spec import Json
 from tokend.text.tasks import Encoded
 from tokend.transport.http.replies import COUNT_TOKENS, LargeJson, json_features, json_ids, json_spans
@@ -48,6 +50,8 @@ def _render_route(api: str, id_prefix: str) -> Route:
 
     async def route(service: Service, call: Call, data: bytes) -> object:
         body = parse(data, service.limits)
+        if len(data) > LARGE_BODY_BYTES:
+            await asyncio.sleep(0)
         served = _select(service, call, body)
         [result] = await render.submit(service, call, served, body, body.options(served.model))
         prompts = render.prompts_of(result)
@@ -95,6 +99,8 @@ async def count_tokens(service: Service, call: Call, data: bytes) -> Json:
 
 async def tokenize(service: Service, call: Call, data: bytes) -> object:
     body = parse_tokenize(data, service.limits)
+    if len(data) > LARGE_BODY_BYTES:
+        await asyncio.sleep(0)
     served = _select(service, call, body)
     [result] = await render.submit(service, call, served, body, body.options(served.model))
     encoded = result[0] if isinstance(result, list) else checked(result)
@@ -110,10 +116,15 @@ async def tokenize(service: Service, call: Call, data: bytes) -> object:
 
 async def detokenize(service: Service, call: Call, data: bytes) -> object:
     body = parse_detokenize(data, service.limits)
-    text = await render.detokenize(service, call, _select(service, call, body), body)
+    served = _select(service, call, body)
+    text = await render.detokenize(service, call, served, body)
+
+    def reply() -> Json:
+        return {"prompt": cleaned_up(text.decode(), served.model)}
+
     if len(text) > LARGE_REPLY_BYTES:
-        return LargeJson({"prompt": text}, len(text))
-    return {"prompt": text.decode()}
+        return LargeJson(await service.batcher.write_reply(reply, len(text)), len(text))
+    return reply()
 
 
 async def tokenizer_info(service: Service, call: Call, data: bytes) -> Json:

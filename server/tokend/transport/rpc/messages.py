@@ -13,8 +13,6 @@ from google.protobuf.message import DecodeError, Message
 from msgspec import structs
 
 from tokend.errors import InvalidInput, RequestError
-from tokend.scheduling import render
-from tokend.scheduling.batch import Job
 from tokend.scheduling.call import Call
 from tokend.scheduling.service import ServedModel, Service
 from tokend.text.model import Model
@@ -143,7 +141,8 @@ def read_chat(service: Service, call: Call, data: bytes) -> tuple[ServedModel, C
     return served, chat, options_of(request, _CHAT_DEFAULTS)
 
 
-def submit_body(service: Service, call: Call, data: bytes) -> Job[Any]:
+def read_body(service: Service, call: Call, data: bytes) -> tuple[ServedModel, Body, EncodeOptions, bool]:
+    """The last is whether to return the text."""
     request = parse(wire.RenderRequest, data)
     if request.api not in _APIS:
         raise InvalidInput("api has a value that this server does not know; upgrade it")
@@ -152,8 +151,7 @@ def submit_body(service: Service, call: Call, data: bytes) -> Job[Any]:
     served = service.select(call, name, request.fingerprint)
     if body.fingerprint:
         service.select(call, name, body.fingerprint)
-    options = merge_into_body(request, body, served.model)
-    return render.submit(service, call, served, body, options, request.return_text)
+    return served, body, merge_into_body(request, body, served.model), request.return_text
 
 
 def merge_into_body(request: wire.RenderRequest, body: Body, model: Model) -> EncodeOptions:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from tokend.errors import RequestError, checked
 from tokend.scheduling.call import Call
-from tokend.scheduling.render import LARGE_REPLY_BYTES, prompts_of, reply_size
+from tokend.scheduling.render import LARGE_BODY_BYTES, LARGE_REPLY_BYTES, prompts_of, reply_size, submit
 from tokend.scheduling.service import Service
 from tokend.text.tasks import Encoded
 from tokend.transport.rpc import messages
@@ -44,7 +44,10 @@ async def encode_chat(service: Service, call: Call, data: bytes) -> bytes:
 
 
 async def render(service: Service, call: Call, data: bytes) -> bytes:
-    [result] = await messages.submit_body(service, call, data)
+    served, body, options, return_text = messages.read_body(service, call, data)
+    if len(data) > LARGE_BODY_BYTES:
+        await asyncio.sleep(0)
+    [result] = await submit(service, call, served, body, options, return_text)
     prompts = prompts_of(result)
     return await _write(service, partial(messages.render_reply, prompts), sum(map(reply_size, prompts)))
 

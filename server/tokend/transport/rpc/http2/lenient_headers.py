@@ -2,7 +2,8 @@
 
 grpc-java on a unix socket puts the path in :authority, and metadata may have a space at either end. The
 binding has no option for either. HPACK is stateful, so all of a connection's header blocks are rewritten or
-none are, and in Python that costs more than a short call: the connection's first call decides.
+none are, and in Python that costs more than a short call: the connection's first call decides. A block of
+more than one frame is never rewritten, since decoding it would hold the loop; gRPC allows none so large.
 """
 
 import re
@@ -12,7 +13,7 @@ import hpack
 
 from tokend.transport.acceptor import MAX_HEADER_BYTES
 
-_PREFACE_BYTES, _FRAME_BYTES, _FRAMES_PER_BLOCK = 24, 16384, 5
+_PREFACE_BYTES, _FRAME_BYTES = 24, 16384
 # The length and type in one word, the flags, and the stream.
 _FRAME = struct.Struct(">IBI")
 _HEADERS, _CONTINUATION = 1, 9
@@ -45,40 +46,26 @@ class LenientHeaders:
             elif len(pending) < _FRAME.size:
                 break
             elif pending[3] != _HEADERS:
-                self._passing = _FRAME.size + (_FRAME.unpack_from(pending)[0] >> 8)
-            elif whole := self._whole_block():
-                block, end = whole
-                if rewritten := self._rewrite(block):
-                    parts.append(rewritten)
-                    del pending[:end]
-            else:
+                self._passing = _frame_size(pending)
+            elif not pending[4] & _END_HEADERS or _frame_size(pending) > _FRAME.size + _FRAME_BYTES:
+                if self.is_needed:
+                    raise BrokenFrames
+                self.is_needed = False
+            elif len(pending) < (end := _frame_size(pending)):
                 break
+            elif rewritten := self._rewrite(pending[:end]):
+                parts.append(rewritten)
+                del pending[:end]
         if self.is_needed is False:
             parts.append(pending)
         return b"".join(parts)
 
-    def _whole_block(self) -> tuple[bytes, int] | None:
-        """The header block that starts `_pending`, and where its last frame ends."""
-        pending, block, end = self._pending, b"", 0
-        for _ in range(_FRAMES_PER_BLOCK):
-            if len(pending) < end + _FRAME.size:
-                return None
-            word, flags, _ = _FRAME.unpack_from(pending, end)
-            start, is_first = end + _FRAME.size, not end
-            end = start + (word >> 8)
-            if word >> 8 > _FRAME_BYTES or not (is_first or word & 0xFF == _CONTINUATION):
-                raise BrokenFrames
-            if len(pending) < end:
-                return None
-            fragment = pending[start:end]
-            if is_first and flags & _PADDED and fragment:
-                fragment = fragment[1 : len(fragment) - fragment[0]]
-            block += fragment[5:] if is_first and flags & _PRIORITY else fragment
-            if flags & _END_HEADERS:
-                return block, end
-        raise BrokenFrames
-
-    def _rewrite(self, block: bytes) -> bytearray | None:
+    def _rewrite(self, frame: bytearray) -> bytearray | None:
+        (_, flags, stream), block = _FRAME.unpack_from(frame), bytes(frame[_FRAME.size :])
+        if flags & _PADDED and block:
+            block = block[1 : len(block) - block[0]]
+        if flags & _PRIORITY:
+            block = block[5:]
         try:
             fields = [(field[0], field[1]) for field in self._decoder.decode(block, raw=True)]
         except hpack.HPACKError:
@@ -88,7 +75,6 @@ class LenientHeaders:
         if not self.is_needed:
             return None
         block = hpack.Encoder().encode([(name, value, True) for name, value in mended], huffman=False)
-        _, flags, stream = _FRAME.unpack_from(self._pending)
         frames, kind, flags = bytearray(), _HEADERS, flags & _END_STREAM
         for start in range(0, len(block) or 1, _FRAME_BYTES):
             fragment = block[start : start + _FRAME_BYTES]
@@ -96,6 +82,10 @@ class LenientHeaders:
             frames += _FRAME.pack(len(fragment) << 8 | kind, flags, stream) + fragment
             kind, flags = _CONTINUATION, 0
         return frames
+
+
+def _frame_size(start: bytearray) -> int:
+    return _FRAME.size + int.from_bytes(start[:3])
 
 
 def _mend(name: bytes, value: bytes) -> bytes:
