@@ -5,6 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import Raw
 
+from tests.raw_grpc import call as grpc_call
+from tests.raw_grpc import pb
 from tests.serving import Server
 from tests.tokenizer_files import edited_copy, reference
 from tests.transport.http.calling import CHAT, COMPLETION, HI, call, error_of, post
@@ -66,15 +68,20 @@ def test_tokenizer_info_is_the_named_models(http):
     assert error_of(call(http, "/tokenizer_info?model=absent"), 404)["param"] == "model"
 
 
-def test_replies_that_are_written_in_parts(http):
+def test_replies_that_are_written_in_parts(server, http):
     text = TEXT * 25_000
-    expected = reference("demo").encode(text)
+    expected = ids(text)
     reply = post(http, "/tokenize", prompt=text, return_token_strs=True)
-    assert (reply["tokens"], reply["token_strs"]) == (list(expected.ids), list(expected.tokens))
+    assert reply["tokens"] == expected
+    assert reply["token_strs"] == list(map(reference("demo").id_to_token, expected))
     small, large = post(http, COMPLETION, prompt=["a", text], return_token_offsets=True)
     [alone] = post(http, COMPLETION, prompt="a", return_token_offsets=True)
     assert small | {"request_id": ""} == alone | {"request_id": ""}
-    assert large["token_offsets"] == list(map(list, expected.offsets))
+    encoded = grpc_call(
+        server, "Encode", pb.EncodeRequest(text=text, options={"offsets": "OFFSET_UNIT_CHARS"})
+    )
+    assert large["token_ids"] == expected
+    assert [edge for span in large["token_offsets"] for edge in span] == encoded.offsets
     turns = "<start_of_turn>" * 300_000 + TEXT
     assert post(http, "/detokenize", tokens=ids(turns, special=False)) == {"prompt": turns}
 
