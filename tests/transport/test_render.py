@@ -224,3 +224,14 @@ def test_a_prompt_cannot_be_escaped(server, path):
     error = error_of(call(server.http, path, {"prompt": "<eos>", "escape_content": True}))
     assert error["param"] == "escape_content" and "split_special_tokens" in error["message"]
     assert call(server.http, path, {"prompt": "<eos>", "escape_content": False}).status == 200
+
+
+def test_a_prompt_has_no_special_tokens_where_vllm_uses_mistrals_tokenizer(tmp_path):
+    (edited_copy(tmp_path) / "tekken.json").write_text("{}")
+    with Server(tmp_path) as server, server.client() as client:
+        spelled = client.encode("<eos>", split_special_tokens=True).ids
+        assert (
+            post(server.http, "/tokenize", prompt="<eos>")["tokens"] == spelled != client.encode("<eos>").ids
+        )
+        assert client.render({"prompt": "<eos>"}, "completions").ids == spelled
+        assert call(server.http, CHAT, {"messages": HI}).status == 501

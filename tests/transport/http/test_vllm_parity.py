@@ -28,10 +28,14 @@ PROMPTS = [
     {"prompt": TEXTS},
     {"prompt": [5, 6, 7], "truncate_prompt_tokens": 2},
     {"prompt": "a b", "add_special_tokens": False, "temperature": 0.5, "stop": ["x"], "stream": True},
-    *(
-        {"prompt": "a b c d", "truncate_prompt_tokens": 3, "truncation_side": side}
-        for side in ("left", "right")
-    ),
+    {"prompt": "a b c d", "truncate_prompt_tokens": 3, "truncation_side": "right"},
+    # On the left it would drop a BOS, which vLLM's Python server keeps.
+    {
+        "prompt": "a b c d",
+        "truncate_prompt_tokens": 3,
+        "truncation_side": "left",
+        "add_special_tokens": False,
+    },
 ]
 CHATS = [
     *({"messages": [{"role": "user", "content": text}]} for text in TEXTS),

@@ -76,6 +76,7 @@ class _Truncatable(Body, gc=False):
         is_slice = side and keep and keep < len(model.prefix_ids) + len(model.suffix_ids)
         return EncodeOptions(
             add_special_tokens if self.add_special_tokens is None else self.add_special_tokens,
+            split_special_tokens=_spells_out_special_tokens(model),
             max_tokens=keep,
             truncation_side=side or "left",
             truncation="slice" if is_slice else "tokenizer",
@@ -158,6 +159,7 @@ class Tokenize(ChatCompletions, gc=False):
         add_special_tokens = has_prompt if self.add_special_tokens is None else self.add_special_tokens
         return EncodeOptions(
             add_special_tokens,
+            split_special_tokens=_spells_out_special_tokens(model),
             return_tokens=bool(self.return_token_strs),
             max_prompt_tokens=_longest_counted(model),
         )
@@ -255,6 +257,11 @@ def _check_within_context(model: Model, field: str, tokens: int | None) -> None:
         raise BadField(
             field, f"is over the model's maximum context length of {length} (--max-model-len); ask for fewer"
         )
+
+
+def _spells_out_special_tokens(model: Model) -> bool:
+    """Mistral's own tokenizer, which vLLM then uses, takes "[INST]" in a prompt for plain text."""
+    return model.tokenizer_mode == "mistral"
 
 
 def _refuse_other_renderer(model: Model) -> None:
