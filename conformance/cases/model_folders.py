@@ -35,9 +35,9 @@ def model_folder(random: Random) -> Folder:
     if kind in ("llama", "mistral", "gemma3_text") and chance(random, 0.4):
         config = _multimodal(random, _text_config(random, kind))
     tokenizer = some(random, 0.7, model_max_length=random.choice([*_LENGTHS, 10**30]))
-    others = {name: {} for name in [*_FILES, "model.safetensors"] if chance(random, 0.2)}
+    others: Folder = {name: {} for name in [*_FILES, "model.safetensors"] if chance(random, 0.2)}
     # With no weights at all, tokend cannot tell which of them the engine has.
-    weights = {} if "consolidated.safetensors" in others else {"model.safetensors": {}}
+    weights: Folder = {} if "consolidated.safetensors" in others else {"model.safetensors": {}}
     return {
         "config.json": config | {"dtype": "bfloat16"},
         "tokenizer_config.json": tokenizer,

@@ -5,9 +5,10 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.tokenizer_files import EVERY_FAMILY, model, reference
+from tests.tokenizer_files import EVERY_FAMILY, folder, model, reference
 from tokend.errors import InvalidInput
 from tokend.text.backends.interface import pack_ids, view_ids
+from tokend.text.loading.load import load_model
 from tokend.text.model import Model
 from tokend.text.tasks import EncodeOptions
 
@@ -19,7 +20,7 @@ TEXTS = st.lists(FRAGMENTS | st.text(max_size=6), max_size=12).map("".join)
 
 @pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_every_family_agrees_with_the_library(name):
-    ours, library = model(name), reference(name)
+    ours, library = load_model(str(folder(name)), like_transformers=False), reference(name)
 
     @given(
         TEXTS, st.booleans(), st.booleans(), st.none() | st.integers(3, 9), st.sampled_from(["left", "right"])

@@ -235,3 +235,15 @@ def test_a_prompt_has_no_special_tokens_where_vllm_uses_mistrals_tokenizer(tmp_p
         )
         assert client.render({"prompt": "<eos>"}, "completions").ids == spelled
         assert call(server.http, CHAT, {"messages": HI}).status == 501
+
+
+def test_anthropics_image_at_a_url_is_refused_since_vllm_hashes_the_file(server):
+    image = {
+        "type": "image",
+        "source": {"type": "url", "url": "cat.jpg"},
+        "width": 9,
+        "height": 9,
+        "uuid": "cat",
+    }
+    error = error_of(call(server.http, MESSAGES, {"messages": [{"role": "user", "content": [image]}]}))
+    assert error["message"].startswith("messages[0].content[0] is an image at a URL")

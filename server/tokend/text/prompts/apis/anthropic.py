@@ -4,7 +4,7 @@ import pprint
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct, structs
 
@@ -18,7 +18,7 @@ from tokend.text.prompts.apis.conversation import (
     Tool,
     read_template_args,
 )
-from tokend.text.prompts.apis.fields import Limits, check_length, convert, parse_field
+from tokend.text.prompts.apis.fields import Limits, bad_value, check_length, convert, parse_field
 from tokend.text.prompts.images.parts import LocatedPart, is_data_url
 from tokend.text.spec import Json
 
@@ -38,22 +38,15 @@ class _ToolChange(Struct, gc=False):
     definition: _Tool | None = None
 
 
-class _MayBeImage(Struct, kw_only=True, gc=False):
-    source: Json | None = None
-    # tokend's own, for an image at a URL.
-    width: Any = None
-    height: Any = None
-    uuid: Any = None
-
-
-class _ResultBlock(_MayBeImage, gc=False):
+class _ResultBlock(Struct, gc=False):
     type: str
+    source: Json | None = None
     text: str = ""
     tool_name: str | None = None
     name: str | None = None
 
 
-class _Block(_MayBeImage, gc=False):
+class _Block(Struct, gc=False):
     type: Literal[
         "text",
         "image",
@@ -66,6 +59,7 @@ class _Block(_MayBeImage, gc=False):
         "tool_removal",
     ]
     text: str | None = None
+    source: Json | None = None
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
@@ -174,14 +168,13 @@ def _tool_result(result: _Block, where: str) -> Iterator[Message]:
         yield Message("user", [*images])
 
 
-def _image_part(block: _MayBeImage, where: str) -> Json:
+def _image_part(block: _Block | _ResultBlock, where: str) -> Json:
     source = block.source or {}
     url = str(source.get("url")) if source.get("type") == "url" else f"data:;base64,{source.get('data', '')}"
-    part = LocatedPart({"type": "image_url", "image_url": url}, where)
-    # vLLM reads no uuid in this API, so a file that is here is always hashed.
+    # vLLM reads no uuid in this API, so the hash needs the file.
     if not is_data_url(url):
-        part.update(width=block.width, height=block.height, uuid=block.uuid)
-    return part
+        raise bad_value(where, "is an image at a URL, and tokend fetches no URL; send it as base64")
+    return LocatedPart({"type": "image_url", "image_url": url}, where)
 
 
 def _current_tools(declared: list[_Tool] | None, turns: list[_Turn]) -> list[_Tool] | None:

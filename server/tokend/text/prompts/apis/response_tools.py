@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, structs
 
 from tokend.text.prompts.apis.conversation import LONGEST_NAME, Function, Tool
+from tokend.text.prompts.json_output import dumps
 from tokend.text.spec import Json
 
 SEARCH_NAME = "tool_search"
+_AS_WRITTEN = json.JSONEncoder(ensure_ascii=False)
 
 
 class _Format(Struct, gc=False):
@@ -81,9 +83,7 @@ def search_result(found: list[ResponseTool], referable: frozenset[str]) -> str |
         return [{"type": "tool_reference", "name": tool.name} for tool in functions]
     keys = ("name", "parameters", "type", "allowed_callers", "description", "output_schema")
     schemas = [{key: value for key in keys if (value := getattr(t, key)) is not None} for t in functions]
-    # Unlike `dumps`, this lets other threads run.
-    write = json.JSONEncoder(ensure_ascii=False).iterencode
-    return "\n".join("".join(write(schema)) for schema in schemas)
+    return "\n".join(dumps(schema, _AS_WRITTEN) for schema in schemas)
 
 
 def _functions(tools: list[ResponseTool]) -> Iterator[ResponseTool]:
