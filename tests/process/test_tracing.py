@@ -229,6 +229,17 @@ def test_a_collector_that_never_answers_costs_only_spans():
     assert warnings[-1].startswith("the last spans were not exported")
 
 
+def test_only_the_named_propagators_are_heard(receiver):
+    env = receiver.variables("http/protobuf") | {"OTEL_BSP_SCHEDULE_DELAY": "20"}
+    with Server(env=env | {"OTEL_PROPAGATORS": "baggage"}) as server:
+        headers = {"traceparent": traceparent(60), "x-request-id": "orphan"}
+        calling.call(server.http, "/tokenize", {"prompt": "a"}, headers)
+    [span] = [each for each in receiver.spans() if attributes(each).get("tokend.request_id") == "orphan"]
+    assert not span.parent_span_id and not receiver.spans(60)
+    with Server(env=env | {"OTEL_PROPAGATORS": "absent"}) as server:
+        assert "OTEL_PROPAGATORS" in server.output and not server.logged("traces are on")
+
+
 def test_nothing_of_opentelemetry_is_imported_when_off():
     verbose = [sys.executable, "-v", "-m", "tokend"]
     with Server(command=verbose) as server, server.client() as client, within(50):
