@@ -18,7 +18,7 @@ MAX_CHARS = 1 << 19
 # The methods of `str` that only search and copy, and so are quick on any text.
 _SEARCHES = {
     *("count", "find", "rfind", "index", "rindex", "startswith", "endswith", "partition", "rpartition"),
-    *("strip", "lstrip", "rstrip", "removeprefix", "removesuffix", "join"),
+    *("strip", "lstrip", "rstrip", "removeprefix", "removesuffix", "join", "isspace", "isascii"),
 }
 
 
