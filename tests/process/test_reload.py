@@ -16,6 +16,7 @@ from tests.serving import Server, wait_until
 from tests.text.loading import test_hub
 from tests.text.loading.test_hub import hub  # noqa: F401
 from tests.tokenizer_files import DEMO, edited_copy, program, reference
+from tests.vision_models import FAMILIES, vision_model
 from tokend_client import Client, InvalidArgument, Tls, Unauthenticated, Unavailable
 
 FILES = {path.name: path.read_bytes() for path in DEMO.iterdir()}
@@ -147,6 +148,14 @@ def test_files_that_do_not_load_leave_the_old_ones_serving(tmp_path):
         assert server.reload() and server.metric("tokend_reload_failed") == 0
         with pytest.raises(Unauthenticated):
             client.count("a")
+
+
+def test_a_reload_does_not_take_images_away(tmp_path):
+    folder = vision_model(tmp_path / "model", next(iter(FAMILIES)))
+    with Server(folder) as server:
+        (folder / "preprocessor_config.json").unlink()
+        assert not server.reload()
+        assert "images work" in server.logged("the reload failed")[0]["reason"]
 
 
 @pytest.mark.parametrize(
