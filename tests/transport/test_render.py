@@ -96,7 +96,7 @@ def run_count(server, body, *flags):
     ],
 )
 def test_the_command_counts_what_http_counts(server, path, body):
-    done = run_count(server, body)
+    done = run_count(server, body, "--api", APIS[path])
     assert (int(done.stdout), done.stderr) == (len(post(server.http, path, **body)["token_ids"]), "")
     assert int(done.stdout) > post(server.http, "/tokenize", messages=HI)["count"]
 
@@ -216,7 +216,7 @@ def test_max_model_len_holds_on_grpc_and_after_fitting_but_not_for_counting():
                 client.render({"messages": long}, **options)
         assert client.render({"messages": long}, fit_tokens=47).ids == client.render({"messages": HI}).ids
         assert post(server.http, COUNT, messages=long, max_tokens=500)["input_tokens"] > 100
-        assert client.encode("1" * 100).count > 100
+        assert len(client.encode("1" * 100).ids) > 100
 
 
 @pytest.mark.parametrize("path", ["/tokenize", "/v1/completions/render"])
