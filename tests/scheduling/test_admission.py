@@ -72,6 +72,20 @@ async def test_any_interleaving(seed):
     assert rig.admission.unread_replies == 0 and not rig.admission.expiring
 
 
+async def test_thousands_of_calls_end_over_several_turns():
+    rig, ended = Rig(), []
+    leaving = Caller(rig.admission)
+    for _ in range(2000):
+        leaving.open("Upper", {}, ended.append)
+        rig.caller.open("Upper", {}, ended.append).expire_after(0)
+    leaving.close()
+    assert 0 < len(ended) < 2000
+    async with asyncio.timeout(30):
+        while len(ended) < 4000:
+            await asyncio.sleep(0.001)
+    assert rig.counted() == {"CANCELLED": 2000, "DEADLINE_EXCEEDED": 2000}
+
+
 async def test_a_deadline_ends_a_call_that_is_running():
     rig = Rig()
     later, running = rig.submit("later", timeout=3600), rig.submit("hold", timeout=0.05)

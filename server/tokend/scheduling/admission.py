@@ -13,6 +13,8 @@ from tokend.telemetry.series import Series
 
 # Each look for expired calls visits every call that has a deadline, so looks are at least this far apart.
 _DEADLINE_RESOLUTION = 0.005
+# Thousands of calls may be due to end at once, and ending each takes as long as a short encode.
+ENDS_PER_TURN = 512
 
 
 class Expiring(Protocol):
@@ -48,8 +50,7 @@ class Admission:
 
     def _expire(self) -> None:
         now, self.next_deadline = monotonic(), math.inf
-        for call in list(self.expiring):
-            if call.deadline <= now:
-                call.expire()
-            elif call.deadline < self.next_deadline:
-                self.wake_at(call.deadline)
+        for call in [call for call in self.expiring if call.deadline <= now][:ENDS_PER_TURN]:
+            call.expire()
+        if self.expiring:
+            self.wake_at(min([call.deadline for call in self.expiring]))

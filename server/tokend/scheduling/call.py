@@ -8,11 +8,12 @@ frees its memory and its place in a queue, counts it, logs it, and hands the out
 import logging
 import math
 from collections.abc import Callable, Coroutine, Hashable, Mapping
+from itertools import islice
 from time import monotonic
 from typing import Any, Self
 
 from tokend.errors import Cancelled, Expired, RequestError, Status
-from tokend.scheduling.admission import Admission
+from tokend.scheduling.admission import ENDS_PER_TURN, Admission
 from tokend.scheduling.bound import GiveWay, Holding
 from tokend.scheduling.limits import KIB
 from tokend.telemetry.metrics import NO_MODEL
@@ -214,8 +215,10 @@ class Caller:
             reply.free()
 
     def close(self) -> None:
-        for call in list(self.calls):
+        for call in list(islice(self.calls, ENDS_PER_TURN)):
             call.cancel()
+        if self.calls:
+            self._admission.loop.call_soon(self.close)
         for reply in list(self.unread):
             self.release_reply(reply)
 

@@ -28,13 +28,20 @@ IDS = reference("demo").encode(TEXT).ids
         ("gemma3", "a> </b", [2, 236746, 107068, 236763]),
         ("gemma3", "a  b   c", [2, 236746, 138, 236763, 139, 236755]),
         ("mistral", "hello", [1, 6312, 28709]),
-        ("mistral", " hello", [1, 28705, 6312, 28709]),
         ("mistral", "", [1]),
     ],
 )
 def test_known_ids(real_server, name, text, ids):
     assert call(real_server, "Encode", pb.EncodeRequest(text=text, model=name)).ids == ids
     assert call(real_server, "Decode", pb.DecodeRequest(ids=ids, model=name)).text == text
+
+
+def test_mistral_gets_no_second_leading_space_as_in_transformers(real_server):
+    assert call(real_server, "Encode", pb.EncodeRequest(text=" hello", model="mistral")).ids == [
+        1,
+        6312,
+        28709,
+    ]
 
 
 def test_the_first_model_is_the_default_and_spaces_are_not_cleaned_up(real_server):

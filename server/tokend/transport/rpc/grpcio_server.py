@@ -18,7 +18,7 @@ from tokend.scheduling.bound import Holding
 from tokend.scheduling.call import SMALL_BYTES, Call, Caller, Headers, Respond, as_request_error
 from tokend.scheduling.limits import KIB, MIB, Limits
 from tokend.transport.rpc.grpcio_tls import credentials
-from tokend.transport.rpc.methods import MAX_CALLS, Method, Methods, StreamHandler, UnaryHandler
+from tokend.transport.rpc.methods import Method, Methods, StreamHandler, UnaryHandler
 from tokend.transport.tls import Tls
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
@@ -26,6 +26,7 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 _CODES = {status: grpc.StatusCode[status.name] for status in Status}
 # A reply this large may have to wait for the caller to read.
 _LARGE_REPLY_BYTES = 64 * KIB
+_UNARY_CALLS_EACH = 1024
 _NEVER = 2**31 - 1
 
 
@@ -46,9 +47,10 @@ def _options(limits: Limits, max_connection_age: float) -> list[tuple[str, int]]
         # Left alone, gRPC cancels calls once a burst of 1,000 is waiting for Python to pick it up.
         ("grpc.server.max_pending_requests", 16_384),
         ("grpc.server.max_pending_requests_hard_limit", 16_384),
+        # Those wait in order of arrival, so one connection must not have many. Its client queues the rest.
+        ("grpc.max_concurrent_streams", limits.max_streams + _UNARY_CALLS_EACH),
         # A refusal costs Python as much as a short answer, so only gRPC can shed a flood of those.
         ("grpc.server_max_unrequested_time_in_server", math.ceil(limits.max_queue_ms / 1000)),
-        ("grpc.max_concurrent_streams", MAX_CALLS),
         ("grpc.enable_channelz", 0),
         ("grpc.max_connection_age_ms", min(int(max_connection_age * 1000) or _NEVER, _NEVER)),
     ]

@@ -14,6 +14,7 @@ import ngh2
 from ngh2 import DataReceived, ErrorCode, RequestReceived, Setting, StreamClosed
 
 from tokend.errors import Expired, Overloaded
+from tokend.scheduling.admission import ENDS_PER_TURN
 from tokend.scheduling.bound import Bound, Holding
 from tokend.scheduling.call import Call
 from tokend.scheduling.limits import KIB, MIB
@@ -204,9 +205,9 @@ class Http2Connection(Connection):
         if silence > _KEEPALIVE_SECONDS and not self._is_pinged:
             self._is_pinged = True
             self._h2.ping()
-        for stream_id, rpc in list(self._rpcs.items()):
-            if rpc.waiting_since < overdue:
-                self._time_out(stream_id, rpc)
+        late = [(stream_id, rpc) for stream_id, rpc in self._rpcs.items() if rpc.waiting_since < overdue]
+        for stream_id, rpc in late[:ENDS_PER_TURN]:
+            self._time_out(stream_id, rpc)
         if now > self._retire_at:
             self.drain(now)
         self._flush_soon()
