@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <unordered_map>
 
-#include "merger.h"
+#include "pair_table.h"
 
 namespace tokend {
 
@@ -46,6 +46,8 @@ class Alphabet {
     auto found = other_planes_.find(code);
     return found == other_planes_.end() ? kNoSymbol : found->second;
   }
+
+  Symbol symbol_of_byte(uint8_t byte) const { return bytes_[byte]; }
 
   // The word that a token stands for, in which a space means "▁". False if no word can hold the token.
   bool to_word(Text token, std::string& word) const {

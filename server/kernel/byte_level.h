@@ -19,7 +19,7 @@ class ByteLevel : public FrontEnd {
         normalized_tokens_(config, true),
         pre_tokenizer_(*config.pattern),
         cuts_(*config.pattern, simd),
-        bpe_(config, vocabulary, [](Text, Text, Id) {}),
+        bpe_(config, vocabulary, simd, [](Text, Text, Id) {}),
         prepends_(config.prepend != Prepend::kNever) {
     if (config.nfc) nfc_.emplace();
     for (char separator : prepends_ ? Text(" ") : Text(" \n,")) {
@@ -120,7 +120,9 @@ class ByteLevel : public FrontEnd {
         size += pieces ? block.edges[1] : scanned;
       }
       pieces = 0;
-      encoder.encode_alone(out, [&](WordBatch& batch) { front_end.add(text.substr(0, size), batch); });
+      encoder.encode_alone(out, [&](WordBatch& batch) {
+        front_end.pre_tokenizer_.split(text.substr(0, size), [&](Text word) { batch.add_word(word); });
+      });
       return size;
     }
   };
@@ -129,7 +131,7 @@ class ByteLevel : public FrontEnd {
     if (piece[0] == kTokenMark)
       batch.add_token(load<Id>(&piece[1]));
     else
-      pre_tokenizer_.split(piece, [&](Text word) { batch.add_word(word); });
+      pre_tokenizer_.split(piece, [&](Text word) { batch.add_padded_word(word); });
     batch.end_piece();
   }
 

@@ -12,7 +12,7 @@ namespace tokend {
 // Text that a front end has cut into pieces, and copied to where wide loads are safe.
 struct Block {
   // It has to hold enough misses for their memory latency to overlap.
-  static constexpr size_t kSize = 8 << 10, kMargin = 72;
+  static constexpr size_t kSize = 8 << 10, kMargin = kPadding;
 
   char* text() { return padded + kMargin; }
   Text piece(size_t i) const { return {padded + kMargin + edges[i], size_t(edges[i + 1] - edges[i])}; }
@@ -44,13 +44,14 @@ class Encoder {
     look_up_misses(gaps);
     if (!encode_new_pieces(add)) return false;
 
+    Id* end = out.room(hits + missed_ids_);
     size_t copied = 0;
-    for (size_t i = 0; i < gaps; ++i) {
-      out.append({hits_ + copied, hits_ + gaps_[i].hits_before});
-      out.append(misses_[i].ids);
-      copied = gaps_[i].hits_before;
+    for (size_t i = 0; i < gaps; copied = gaps_[i++].hits_before) {
+      size_t run = gaps_[i].hits_before - copied;
+      copy_padded<128>(end, hits_ + copied, run * sizeof(Id)), end += run;
+      copy_padded<32>(end, misses_[i].ids.data(), misses_[i].ids.size_bytes()), end += misses_[i].ids.size();
     }
-    out.append({hits_ + copied, hits_ + hits});
+    out.end_at(std::copy(hits_ + copied, hits_ + hits, end));
     insert_misses();
     return true;
   }
@@ -81,29 +82,53 @@ class Encoder {
 
   // Fills `hits_` and `gaps_`, and returns their sizes. Inlined, it would run out of registers.
   [[gnu::noinline]] std::pair<size_t, size_t> copy_hits(size_t pieces) {
+#if defined(__x86_64__)
+    if (parameters_.simd != Simd::kPortable) return copy_hits_avx2(pieces);
+#endif
+    return copy_hits_with<&Line::hash, &Line::holds, &Line::copy_ids>(pieces);
+  }
+
+#if defined(__x86_64__)
+  [[TOKEND_AVX2, gnu::flatten]] std::pair<size_t, size_t> copy_hits_avx2(size_t pieces) {
+    return copy_hits_with<&Line::hash_avx2, &Line::holds_avx2, &Line::copy_ids_avx2>(pieces);
+  }
+#endif
+
+  template <auto hash, auto holds, auto copy_ids>
+  [[gnu::always_inline]] std::pair<size_t, size_t> copy_hits_with(size_t pieces) {
     const char* block = block_.text();
     const uint16_t* edges = block_.edges;
-    Line* lines = lines_.data();
-    const size_t last_line = lines_.size() - 1;
+    char* lines = reinterpret_cast<char*>(lines_.data());
+    const size_t offset_mask = (lines_.size() - 1) * sizeof(Line), first = first_is_unique_;
+    size_t start = edges[first], ahead = start;
     auto prefetch_line = [&](size_t i) {
-      prefetch(piece_lines_[i] = &lines[Line::hash(block + edges[i], block + edges[i + 1]) & last_line]);
+      size_t from = std::exchange(ahead, edges[i + 1]);
+      prefetch(piece_lines_[i] = reinterpret_cast<Line*>(lines + (hash(block + from, block + ahead) & offset_mask)));
     };
     Id* hit = hits_;
     Gap* gap = gaps_;
     auto copy_line = [&](size_t i) {
-      if (piece_lines_[i]->holds(block + edges[i], size_t(edges[i + 1]) - edges[i])) [[likely]] {
-        hit += piece_lines_[i]->copy_ids(hit);
+      size_t from = std::exchange(start, edges[i + 1]);
+      if ((piece_lines_[i]->*holds)(block + from, start - from)) [[likely]] {
+        hit += (piece_lines_[i]->*copy_ids)(hit);
       } else {
         *gap++ = {uint16_t(i), uint16_t(hit - hits_)};
       }
     };
 
-    size_t i = first_is_unique_;
-    if (first_is_unique_) *gap++ = {0, 0};
+    if (first) *gap++ = {0, 0};
+    size_t i = first;
     for (size_t early = i; early < std::min(pieces, i + kPrefetchAhead); ++early) prefetch_line(early);
+#pragma GCC unroll 2
     for (; i + kPrefetchAhead < pieces; ++i) prefetch_line(i + kPrefetchAhead), copy_line(i);
     for (; i < pieces; ++i) copy_line(i);
     return {hit - hits_, gap - gaps_};
+  }
+
+  bool is_repeat(Text piece, size_t earlier) const {
+    if (earlier < first_is_unique_ || earlier >= misses_.size() || misses_[earlier].kind == Miss::kRepeat) return false;
+    Text other = block_.piece(gaps_[earlier].piece);
+    return other.size() == piece.size() && PieceTable::starts_with(other.data(), piece);
   }
 
   void look_up_misses(size_t gaps) {
@@ -113,12 +138,11 @@ class Encoder {
       uint64_t hash = PieceTable::hash(piece);
       second_cache_.prefetch_slot(hash);
       // A new word tends to come several times in a row. Entries left by other blocks fail the comparison.
-      uint16_t& earlier = recent_misses_[hash % std::size(recent_misses_)];
-      if (earlier >= first_is_unique_ && earlier < i && misses_[earlier].kind != Miss::kRepeat &&
-          misses_[earlier].hash == hash && block_.piece(gaps_[earlier].piece) == piece) {
-        misses_.push_back({hash, Miss::kRepeat, earlier, {}});
+      auto& earlier = recent_misses_[hash % std::size(recent_misses_)];
+      if (earlier.tag == uint16_t(hash >> 48) && is_repeat(piece, earlier.miss)) {
+        misses_.push_back({hash, Miss::kRepeat, earlier.miss, {}});
       } else {
-        misses_.push_back({hash, Miss::kNew, 0, {}}), earlier = i;
+        misses_.push_back({hash, Miss::kNew, 0, {}}), earlier = {uint16_t(i), uint16_t(hash >> 48)};
       }
     }
     for (const Miss& miss : misses_) second_cache_.prefetch_record(miss.hash);
@@ -146,9 +170,12 @@ class Encoder {
       miss.source = batched++;
     }
     batch_.finish();
-    for (Miss& miss : misses_)
+    missed_ids_ = 0;
+    for (Miss& miss : misses_) {
       if (miss.kind != Miss::kInSecondCache)
         miss.ids = miss.kind == Miss::kRepeat ? misses_[miss.source].ids : batch_.ids_of_piece(miss.source);
+      missed_ids_ += miss.ids.size();
+    }
     return true;
   }
 
@@ -173,10 +200,13 @@ class Encoder {
   Block block_;
   bool first_is_unique_ = false;
   Line* piece_lines_[kBlock];         // Each piece's cache line.
-  Id hits_[kBlock * Line::kIds + 1];  // The ids of the pieces that were in their lines.
+  Id hits_[kBlock * Line::kIds + kPadding];  // The ids of the pieces that were in their lines.
   Gap gaps_[kBlock];                  // Where the ids of the misses go.
   std::vector<Miss> misses_;          // One for each gap.
-  uint16_t recent_misses_[1024] = {};
+  size_t missed_ids_ = 0;
+  struct {
+    uint16_t miss, tag;
+  } recent_misses_[1024] = {};
 };
 
 }  // namespace tokend

@@ -20,7 +20,7 @@ class alignas(64) Line {
     size_t size = end - start;
     const Ends& used = kEnds[std::min<size_t>(size, 9)];
     uint64_t head = load<uint64_t>(start) & used.head, tail = load<uint64_t>(end - 8) & used.tail;
-    return (head + size + std::rotr(tail, 27)) * 0x9E3779B97F4A7C15 >> 40;
+    return (head + size + std::rotr(tail, 27)) * 0x9E3779B97F4A7C15 >> 34;
   }
 
   bool holds(const char* start, size_t size) const {
@@ -36,6 +36,26 @@ class alignas(64) Line {
 #endif
   }
 
+#if defined(__x86_64__)
+  // These do the same jobs in half the instructions.
+  [[TOKEND_AVX2]] static size_t hash_avx2(const char* start, const char* end) {
+    size_t size = end - start;
+    uint64_t head = _bzhi_u64(load<uint64_t>(start), 8 * size), tail = load<uint64_t>(end - 8) & -uint64_t(size > 8);
+    return _mm_crc32_u64(_mm_crc32_u64(8 * size, head), tail);
+  }
+
+  [[TOKEND_AVX2]] bool holds_avx2(const char* start, size_t size) const {
+    uint32_t same = _mm256_movemask_epi8(_mm256_cmpeq_epi8(load_32(start), load_32(key_)));
+    return !_bzhi_u32(same + 1, size) && uint16_t(size) == size_;
+  }
+
+  [[TOKEND_AVX2]] size_t copy_ids_avx2(Id* to) const {
+    size_t count = count_;
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), load_32(ids_));
+    return count;
+  }
+#endif
+
   // Overwrites `kIds + 1` items, and returns how many of them are ids.
   size_t copy_ids(Id* to) const {
     size_t count = count_;
@@ -43,10 +63,11 @@ class alignas(64) Line {
     return count;
   }
 
+  // The ids must be padded.
   void store_if_fits(Text piece, std::span<const Id> ids) {
     if (piece.size() > kKeyBytes || ids.size() > kIds) return;
     std::memcpy(key_, piece.data(), kKeyBytes);
-    std::copy(ids.begin(), ids.end(), ids_);
+    std::memcpy(ids_, ids.data(), sizeof ids_);
     size_ = piece.size(), count_ = ids.size();
   }
 

@@ -24,6 +24,19 @@ T load(const void* from) {
   return value;
 }
 
+// Memory is called padded where this many bytes past its end may be touched.
+inline constexpr size_t kPadding = 128;
+
+// Between padded places. It overshoots by up to `kStep` bytes, and so, unlike `memcpy`, takes the same branches
+// for most sizes.
+template <size_t kStep>
+void copy_padded(void* to, const void* from, size_t bytes) {
+  static_assert(kStep <= kPadding);
+  size_t at = 0;
+  do std::memcpy(static_cast<char*>(to) + at, static_cast<const char*>(from) + at, kStep);
+  while ((at += kStep) < bytes);
+}
+
 inline void prefetch(const void* address) {
   __builtin_prefetch(address);
   // Without a visible effect, GCC deletes calls to any function that only prefetches.
@@ -75,6 +88,7 @@ class Table {
 };
 
 // Output that grows. Unlike a vector, it lets a loop write past the end first and keep part of that later.
+// It is padded.
 template <class T>
 class Buffer {
  public:
@@ -97,11 +111,14 @@ class Buffer {
   void shorten(size_t size) { size_ = size; }
   void push(T item) { *room(1) = item, ++size_; }
   void append(std::span<const T> items) { end_at(std::copy(items.begin(), items.end(), room(items.size()))); }
+  void append_padded(std::span<const T> items) {
+    copy_padded<32>(room(items.size()), items.data(), items.size_bytes()), size_ += items.size();
+  }
 
  private:
   [[gnu::noinline]] void grow(size_t count) {
     size_t capacity = std::max(2 * capacity_, size_ + count + 1);
-    void* items = std::realloc(items_, capacity * sizeof(T));
+    void* items = std::realloc(items_, capacity * sizeof(T) + kPadding);
     if (!items) throw std::bad_alloc();
     items_ = static_cast<T*>(items), capacity_ = capacity;
   }

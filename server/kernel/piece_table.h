@@ -1,4 +1,4 @@
-// A hash table of fixed size from text to ids.
+// A hash table of fixed size from text to ids. Every text and list of ids that it is given must be padded.
 #pragma once
 
 #include "config.h"
@@ -11,21 +11,14 @@ class PieceTable {
   PieceTable() = default;
   // Room for `pieces` entries whose text and ids come to `bytes`.
   PieceTable(size_t pieces, size_t bytes)
-      : slots_(std::bit_ceil(2 * pieces + 1)), records_(8 + 3 * pieces + bytes / sizeof(Id)) {}
+      : slots_(std::bit_ceil(2 * pieces + 1)), records_(kPadding + 3 * pieces + bytes / sizeof(Id)) {}
 
   static uint64_t hash(Text text) {
-    const char* at = text.data();
-    size_t size = text.size();
-    uint64_t state = size, last = 0;
-    if (size >= 8) {
-      for (size_t i = 0; i + 8 < size; i += 8) state = mix(state ^ load<uint64_t>(at + i));
-      last = load<uint64_t>(at + size - 8);
-    } else if (size >= 4) {
-      last = uint64_t(load<uint32_t>(at)) << 32 | load<uint32_t>(at + size - 4);
-    } else if (size) {
-      last = uint8_t(at[0]) << 16 | uint8_t(at[size / 2]) << 8 | uint8_t(at[size - 1]);
-    }
-    return mix(mix(state) ^ last);
+    uint64_t state = text.size();
+    for (; text.size() > 16; text.remove_prefix(16))
+      state = mix(mix(state ^ load<uint64_t>(&text[0])) ^ load<uint64_t>(&text[8]));
+    auto [low, high] = first_bytes(text.data(), text.size());
+    return mix(mix(state * 0x9E3779B97F4A7C15 ^ low) ^ high);
   }
 
   // A lookup waits for memory twice. Calling each of these on a whole batch first overlaps the waits.
@@ -47,7 +40,7 @@ class PieceTable {
       if (slot.tag != hash >> 32) continue;
       const uint32_t* record = &records_[slot.record];
       uint32_t size = record[0], count = record[1];
-      if (Text(reinterpret_cast<const char*>(record + 2 + count), size) == text) return {record + 2, count};
+      if (size == text.size() && starts_with(reinterpret_cast<const char*>(record + 2 + count), text)) return {record + 2, count};
     }
     return {};
   }
@@ -55,19 +48,33 @@ class PieceTable {
   // False if there is no room. The text must be absent.
   bool insert(Text text, uint64_t hash, std::span<const Id> ids) {
     size_t words = 2 + ids.size() + (text.size() + 3) / 4;
-    if (2 * count_ >= slots_.size() || words > records_.size() - used_) return false;
+    if (2 * count_ >= slots_.size() || used_ + words + kPadding / 2 > records_.size()) return false;
     for (size_t probe = 0; probe < kMaxProbes; ++probe) {
       Slot& slot = slots_[index(hash, probe)];
       if (slot.record) continue;
       slot = {uint32_t(hash >> 32), uint32_t(used_)};
       uint32_t* record = &records_[used_];
       record[0] = text.size(), record[1] = ids.size();
-      std::copy(text.begin(), text.end(),
-                reinterpret_cast<char*>(std::copy(ids.begin(), ids.end(), record + 2)));
+      copy_padded<32>(record + 2, ids.data(), ids.size_bytes());
+      copy_padded<32>(record + 2 + ids.size(), text.data(), text.size());
       used_ += words, ++count_;
       return true;
     }
     return false;
+  }
+
+  bool insert(Text text, Id id) {
+    const Id ids[1 + kPadding / sizeof(Id)] = {id};
+    return insert(text, hash(text), {ids, 1});
+  }
+
+  // Whether the bytes at `at` are those of `text`.
+  static bool starts_with(const char* at, Text text) {
+    for (; text.size() > 16; text.remove_prefix(16), at += 16)
+      if (std::memcmp(at, text.data(), 16)) return false;
+    auto [low, high] = first_bytes(at, text.size());
+    auto [text_low, text_high] = first_bytes(text.data(), text.size());
+    return !((low ^ text_low) | (high ^ text_high));
   }
 
   void clear() { slots_.clear(), used_ = 1, count_ = 0; }
@@ -79,6 +86,13 @@ class PieceTable {
   struct Slot {
     uint32_t tag, record;
   };
+
+  // Up to 16 bytes and then zeros, with no branch on their number.
+  static std::pair<uint64_t, uint64_t> first_bytes(const char* at, size_t size) {
+    static constexpr uint64_t kOnesThenZeros[] = {~0ull, ~0ull, 0, 0};
+    const char* mask = reinterpret_cast<const char*>(kOnesThenZeros) + 16 - size;
+    return {load<uint64_t>(at) & load<uint64_t>(mask), load<uint64_t>(at + 8) & load<uint64_t>(mask + 8)};
+  }
 
   static uint64_t mix(uint64_t value) {
     __uint128_t product = __uint128_t(value ^ 0x243F6A8885A308D3) * 0x9E3779B97F4A7C15;

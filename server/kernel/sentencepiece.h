@@ -16,7 +16,7 @@ class SentencePiece : public FrontEnd {
       : cuts_(simd),
         raw_tokens_(config, false),
         normalized_tokens_(config, true),
-        bpe_(config, vocabulary,
+        bpe_(config, vocabulary, simd,
              [&](Text left, Text right, Id rank) {
                cuts_.join(last_char(left), first_char(right));
                space_runs_.note_merge(left, right, rank);
@@ -127,9 +127,7 @@ class SentencePiece : public FrontEnd {
   // Whether a run of this many spaces comes out the same whatever follows it.
   bool spaces_stand_alone(size_t count) const {
     Merger merger;
-    merger.start(bpe_.pairs(), std::vector<Symbol>(count, bpe_.alphabet().symbol_of(' ')));
-    while (merger.step(bpe_.pairs())) {
-    }
+    merger.merge(bpe_.pairs(), std::vector<Symbol>(count, bpe_.alphabet().symbol_of(' ')));
     size_t last = 0;
     merger.each_token([&](Token token) { last = token.length; });
     return space_runs_.is_final(last);

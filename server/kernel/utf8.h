@@ -20,7 +20,7 @@ inline bool is_continuation(uint8_t byte) { return (byte & 0xC0) == 0x80; }
 inline size_t char_length(uint8_t lead) { return 0x4322111111111111 >> (lead >> 4) * 4 & 15; }
 
 // Returns the character at `at`, and moves `at` past it.
-inline char32_t read_char(Text text, size_t& at) {
+[[gnu::always_inline]] inline char32_t read_char(Text text, size_t& at) {
   uint8_t lead = text[at++];
   if (lead < 0x80) return lead;
   char32_t code = (lead & 0x1F) << 6 | (text[at++] & 0x3F);
@@ -52,6 +52,12 @@ inline void append_char(std::string& text, char32_t code) {
   int rest = 1 + (code >= 0x800) + (code >= 0x10000);
   text.push_back(char(0xFF80 >> rest | code >> 6 * rest));
   while (rest--) text.push_back(char(0x80 | (code >> 6 * rest & 0x3F)));
+}
+
+// The text of a string, which is lengthened to pad it.
+inline Text padded(std::string& text) {
+  size_t size = text.size();
+  return {text.append(kPadding, '\0').data(), size};
 }
 
 inline void append_replaced(std::string& out, Text text, Text from, Text to) {

@@ -50,14 +50,19 @@ class Vocabulary {
   }
 
   Id find(Text token) const {
-    auto ids = ids_.find(token);
-    return ids.empty() ? kNoId : ids[0];
+    std::string copy(token);
+    return find_padded(padded(copy));
   }
 
   TokenStrings tokens;
   std::vector<Merge> merges;  // By rank.
 
  private:
+  Id find_padded(Text token) const {
+    auto ids = ids_.find(token);
+    return ids.empty() ? kNoId : ids[0];
+  }
+
   void read_tokens(JsonReader json) {
     std::string token;
     size_t count = 0;
@@ -72,7 +77,8 @@ class Vocabulary {
     ids_ = PieceTable(count, tokens.bytes() + count * sizeof(Id));
     for (Id id = 0; id < tokens.size(); ++id) {
       if (!tokens.has(id)) continue;
-      if (find(tokens[id]) != kNoId || !ids_.insert(tokens[id], PieceTable::hash(tokens[id]), {&id, 1}))
+      Text text = padded(token.assign(tokens[id]));
+      if (find_padded(text) != kNoId || !ids_.insert(text, id))
         throw Unsupported("its vocabulary lists a token twice");
     }
   }
@@ -91,7 +97,8 @@ class Vocabulary {
         if (split == kNowhere || split != both.rfind(' ')) json.fail();
         both.erase(split, 1);
       }
-      Merge merge{find(Text(both).substr(0, split)), find(Text(both).substr(split)), find(both)};
+      Text text = padded(both);
+      Merge merge{find_padded(text.substr(0, split)), find_padded(text.substr(split)), find_padded(text)};
       if (merge.left == kNoId || merge.right == kNoId || merge.result == kNoId)
         throw Unsupported("one of its merges names a token that is not in the vocabulary");
       merges.push_back(merge);

@@ -11,7 +11,10 @@ namespace tokend {
 class WordBatch {
  public:
   WordBatch(const Bpe& bpe, const Parameters& parameters)
-      : bpe_(bpe), window_(std::max<size_t>(parameters.merge_window, 1)) {}
+      : bpe_(bpe), window_(std::max<size_t>(parameters.merge_window, 1)), mergers_(parameters.simd) {
+    // A word may give no ids, and even no ids must be padded.
+    found_.room(0);
+  }
 
   void clear() { ids_.shorten(0), piece_edges_.resize(1); }
 
@@ -22,9 +25,13 @@ class WordBatch {
   }
   void add_word(Text word) {
     Item& item = next_item();
-    item.word = {words_.size(), word.size()}, item.hash = PieceTable::hash(word);
     words_.append(word);
-    bpe_.whole_words().prefetch_slot(item.hash);
+    describe(item, {words_.data() + words_.size() - word.size(), word.size()});
+  }
+  void add_padded_word(Text word) {
+    Item& item = next_item();
+    words_.append_padded(word);
+    describe(item, word);
   }
   void end_piece() { items_.back().ends_piece = true; }
 
@@ -35,7 +42,7 @@ class WordBatch {
       if (items_[i].word.size) encode_word(i);
     finish_mergers();
     for (const Item& item : items_) {
-      ids_.append({found_.data() + item.ids.start, item.ids.size});
+      ids_.append_padded({found_.data() + item.ids.start, item.ids.size});
       if (item.ends_piece) piece_edges_.push_back(ids_.size());
     }
     items_.clear(), words_.shorten(0), found_.shorten(0);
@@ -63,6 +70,11 @@ class WordBatch {
     return items_.emplace_back();
   }
 
+  void describe(Item& item, Text last_word) {
+    item.word = {words_.size() - last_word.size(), last_word.size()}, item.hash = PieceTable::hash(last_word);
+    bpe_.whole_words().prefetch_slot(item.hash);
+  }
+
   void encode_word(size_t i) {
     Item& item = items_[i];
     Text word(words_.data() + item.word.start, item.word.size);
@@ -70,13 +82,12 @@ class WordBatch {
       item.ids = {found_.size(), 1}, found_.push(ids[0]);
       return;
     }
+    if (mergers_.full()) finish_mergers();
+    const size_t longest_short = std::min(window_, ShortWord::kLongest);
+    if (bpe_.byte_tables() && word.size() <= longest_short && mergers_.add(*bpe_.byte_tables(), word, i)) return;
     bpe_.alphabet().to_symbols(word, symbols_);
     if (!symbols_.size()) return;
-    if (symbols_.size() <= window_) {
-      mergers_.add(bpe_.pairs(), symbols_.from(0), i);
-      if (mergers_.full()) finish_mergers();
-      return;
-    }
+    if (symbols_.size() <= longest_short) return mergers_.add(bpe_.pairs(), symbols_.from(0), i);
     long_tokens_.reserve(symbols_.size());
     merge_in_windows(bpe_.pairs(), symbols_.from(0), window_, long_merger_, long_tokens_);
     // Freeing each stage's scratch space before the next halves the peak memory of a huge word.
@@ -89,9 +100,9 @@ class WordBatch {
 
   void finish_mergers() {
     size_t first = found_.size();
-    mergers_.finish(bpe_.pairs(), [&](size_t i, const Merger& merger) {
+    mergers_.finish(bpe_.pairs(), [&](size_t i, const ShortWord& word) {
       size_t start = found_.size();
-      merger.each_token([&](Token token) { found_.push(token.symbol), prefetch(&bpe_.id_of(token.symbol)); });
+      word.each_token([&](Token token) { found_.push(token.symbol), prefetch(&bpe_.id_of(token.symbol)); });
       items_[i].ids = {start, found_.size() - start};
     });
     for (size_t i = first; i < found_.size(); ++i) found_.data()[i] = bpe_.id_of(found_.data()[i]);
