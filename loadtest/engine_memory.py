@@ -1,4 +1,4 @@
-"""Measures each engine's peak memory on its worst inputs, and fails if the engine states less."""
+"""Measures each backend's peak memory on its worst inputs, and fails if the backend states less."""
 
 import base64
 import ctypes
@@ -54,6 +54,7 @@ def worst_texts(size: int) -> Iterator[tuple[str, bytes]]:
         "spaced digits": repeated("1 "),
         "CJK": drawn(0x4E00, 0x9FA5),
         "marks": drawn(0x300, 0x344),
+        "marks that double": repeated("\u0344"),
         # Python stores a text that has one such character in four bytes for each.
         "an emoji": "🦜" + repeated("a"),
         # The characters that grow most when normalized: threefold, elevenfold and sixfold.

@@ -30,7 +30,7 @@ class Encoder {
       : bpe_(bpe),
         parameters_(parameters),
         lines_(std::bit_floor(std::max<size_t>(parameters.cache_bytes / 2 / sizeof(Line), 1))),
-        // Comes to the other half: 16 bytes of slots and 12 of headers for each piece, and 36 of content.
+        // Comes to the other half: 16 bytes of buckets and 12 of headers for each piece, and 36 of content.
         second_cache_(lines_.size() - 1, lines_.size() * 36),
         batch_(bpe, parameters) {}
 
@@ -41,15 +41,19 @@ class Encoder {
   bool encode_block(size_t pieces, bool first_is_unique, Buffer<Id>& out, auto add) {
     first_is_unique_ = first_is_unique;
     auto [hits, gaps] = copy_hits(pieces);
-    look_up_misses(gaps);
+    list_misses(gaps);
+    look_up_misses();
     if (!encode_new_pieces(add)) return false;
 
-    Id* end = out.room(hits + missed_ids_);
+    size_t count = hits;
+    for (size_t i = 0; i < gaps; ++i) count += misses_[gaps_[i].miss].ids.size();
+    Id* end = out.room(count);
     size_t copied = 0;
     for (size_t i = 0; i < gaps; copied = gaps_[i++].hits_before) {
       size_t run = gaps_[i].hits_before - copied;
+      std::span<const Id> ids = misses_[gaps_[i].miss].ids;
       copy_padded<128>(end, hits_ + copied, run * sizeof(Id)), end += run;
-      copy_padded<32>(end, misses_[i].ids.data(), misses_[i].ids.size_bytes()), end += misses_[i].ids.size();
+      copy_padded<32>(end, ids.data(), ids.size_bytes()), end += ids.size();
     }
     out.end_at(std::copy(hits_ + copied, hits_ + hits, end));
     insert_misses();
@@ -68,16 +72,16 @@ class Encoder {
   static constexpr size_t kBlock = Block::kSize, kLongestCached = 512, kPrefetchAhead = 64;
 
   struct Gap {
-    uint16_t piece, hits_before;
+    uint16_t piece, hits_before, miss;
   };
   static_assert(kBlock * Line::kIds <= UINT16_MAX);
 
-  // What is known of the piece in a gap.
+  // A piece that was not in its line, however many gaps it left.
   struct Miss {
     uint64_t hash;
-    enum : uint8_t { kRepeat, kInSecondCache, kNew, kUncacheable } kind;
-    size_t source;  // For a repeat the earlier miss, and otherwise the piece's number in the batch.
     std::span<const Id> ids;
+    uint16_t piece;
+    bool is_cacheable;
   };
 
   // Fills `hits_` and `gaps_`, and returns their sizes. Inlined, it would run out of registers.
@@ -103,7 +107,8 @@ class Encoder {
     size_t start = edges[first], ahead = start;
     auto prefetch_line = [&](size_t i) {
       size_t from = std::exchange(ahead, edges[i + 1]);
-      prefetch(piece_lines_[i] = reinterpret_cast<Line*>(lines + (hash(block + from, block + ahead) & offset_mask)));
+      prefetch(piece_lines_[i] =
+                   reinterpret_cast<Line*>(lines + (hash(block + from, block + ahead) & offset_mask)));
     };
     Id* hit = hits_;
     Gap* gap = gaps_;
@@ -112,11 +117,11 @@ class Encoder {
       if ((piece_lines_[i]->*holds)(block + from, start - from)) [[likely]] {
         hit += (piece_lines_[i]->*copy_ids)(hit);
       } else {
-        *gap++ = {uint16_t(i), uint16_t(hit - hits_)};
+        *gap++ = {uint16_t(i), uint16_t(hit - hits_), 0};
       }
     };
 
-    if (first) *gap++ = {0, 0};
+    if (first) *gap++ = {0, 0, 0};
     size_t i = first;
     for (size_t early = i; early < std::min(pieces, i + kPrefetchAhead); ++early) prefetch_line(early);
 #pragma GCC unroll 2
@@ -125,69 +130,65 @@ class Encoder {
     return {hit - hits_, gap - gaps_};
   }
 
-  bool is_repeat(Text piece, size_t earlier) const {
-    if (earlier < first_is_unique_ || earlier >= misses_.size() || misses_[earlier].kind == Miss::kRepeat) return false;
-    Text other = block_.piece(gaps_[earlier].piece);
-    return other.size() == piece.size() && PieceTable::starts_with(other.data(), piece);
-  }
-
-  void look_up_misses(size_t gaps) {
-    misses_.clear();
-    for (size_t i = 0; i < gaps; ++i) {
+  // A new word tends to come several times in a row. Whether it does is unpredictable, so nothing branches
+  // on that.
+  void list_misses(size_t gaps) {
+    misses_.shorten(0);
+    Miss* misses = misses_.room(gaps);
+    const size_t first = first_is_unique_;
+    if (first) misses[0] = {0, {}, 0, false};
+    size_t count = first;
+    for (size_t i = first; i < gaps; ++i) {
       Text piece = block_.piece(gaps_[i].piece);
       uint64_t hash = PieceTable::hash(piece);
-      second_cache_.prefetch_slot(hash);
-      // A new word tends to come several times in a row. Entries left by other blocks fail the comparison.
-      auto& earlier = recent_misses_[hash % std::size(recent_misses_)];
-      if (earlier.tag == uint16_t(hash >> 48) && is_repeat(piece, earlier.miss)) {
-        misses_.push_back({hash, Miss::kRepeat, earlier.miss, {}});
-      } else {
-        misses_.push_back({hash, Miss::kNew, 0, {}}), earlier = {uint16_t(i), uint16_t(hash >> 48)};
-      }
+      second_cache_.prefetch_bucket(hash);
+      misses[count] = {hash, {}, gaps_[i].piece, piece.size() <= kLongestCached};
+      // Entries left by other blocks fail the comparisons.
+      uint16_t& recent = recent_misses_[hash % std::size(recent_misses_)];
+      size_t miss = first + lower(recent - first, count - first);
+      miss += (count - miss) & -size_t(misses[miss].hash != hash);
+      Text same = block_.piece(misses[miss].piece);
+      if (same.size() != piece.size() || !PieceTable::starts_with(same.data(), piece)) [[unlikely]]
+        miss = count;
+      recent = gaps_[i].miss = miss;
+      count += miss == count;
     }
-    for (const Miss& miss : misses_) second_cache_.prefetch_record(miss.hash);
-    for (size_t i = first_is_unique_; i < gaps; ++i) {
-      Miss& miss = misses_[i];
-      if (miss.kind == Miss::kRepeat) continue;
-      miss.ids = second_cache_.find(block_.piece(gaps_[i].piece), miss.hash);
-      if (!miss.ids.empty()) miss.kind = Miss::kInSecondCache;
-    }
+    misses_.end_at(misses + count);
   }
 
-  // Gives every miss its ids.
-  bool encode_new_pieces(auto add) {
-    batch_.clear();
-    size_t batched = 0;
+  // Lists in `new_misses_` those that the second cache lacks too.
+  void look_up_misses() {
+    for (const Miss& miss : misses_.from(0)) second_cache_.prefetch_record(miss.hash);
+    new_misses_.shorten(0);
+    Miss** lacking = new_misses_.room(misses_.size());
     for (size_t i = 0; i < misses_.size(); ++i) {
       Miss& miss = misses_[i];
-      if (miss.kind != Miss::kNew) continue;
-      Text piece = block_.piece(gaps_[i].piece);
-      bool is_unique = first_is_unique_ && i == 0;
-      Outcome outcome = add(piece, is_unique, batch_);
+      if (miss.is_cacheable) miss.ids = second_cache_.find(block_.piece(miss.piece), miss.hash);
+      *lacking = &miss, lacking += miss.ids.empty();
+    }
+    new_misses_.end_at(lacking);
+  }
+
+  // Gives the new misses their ids.
+  bool encode_new_pieces(auto add) {
+    batch_.clear();
+    for (Miss* miss : new_misses_.from(0)) {
+      Outcome outcome = add(block_.piece(miss->piece), first_is_unique_ && miss->piece == 0, batch_);
       if (outcome == Outcome::kInvalid) return batch_.finish(), false;
-      if (is_unique || outcome == Outcome::kUncacheable || piece.size() > kLongestCached)
-        miss.kind = Miss::kUncacheable;
-      miss.source = batched++;
+      miss->is_cacheable &= outcome == Outcome::kCacheable;
     }
     batch_.finish();
-    missed_ids_ = 0;
-    for (Miss& miss : misses_) {
-      if (miss.kind != Miss::kInSecondCache)
-        miss.ids = miss.kind == Miss::kRepeat ? misses_[miss.source].ids : batch_.ids_of_piece(miss.source);
-      missed_ids_ += miss.ids.size();
-    }
+    for (size_t i = 0; i < new_misses_.size(); ++i) new_misses_[i]->ids = batch_.ids_of_piece(i);
     return true;
   }
 
   void insert_misses() {
+    for (const Miss& miss : misses_.from(0))
+      if (miss.is_cacheable) piece_lines_[miss.piece]->store_if_fits(block_.piece(miss.piece), miss.ids);
     bool is_full = false;
-    for (size_t i = 0; i < misses_.size(); ++i) {
-      const Miss& miss = misses_[i];
-      if (miss.kind == Miss::kRepeat || miss.kind == Miss::kUncacheable || miss.ids.empty()) continue;
-      Text piece = block_.piece(gaps_[i].piece);
-      piece_lines_[gaps_[i].piece]->store_if_fits(piece, miss.ids);
-      if (miss.kind == Miss::kNew) is_full |= !second_cache_.insert(piece, miss.hash, miss.ids);
-    }
+    for (const Miss* miss : new_misses_.from(0))
+      if (miss->is_cacheable && !miss->ids.empty())
+        is_full |= !second_cache_.insert(block_.piece(miss->piece), miss->hash, miss->ids);
     if (is_full) second_cache_.clear();
   }
 
@@ -199,14 +200,12 @@ class Encoder {
 
   Block block_;
   bool first_is_unique_ = false;
-  Line* piece_lines_[kBlock];         // Each piece's cache line.
+  Line* piece_lines_[kBlock];                // Each piece's cache line.
   Id hits_[kBlock * Line::kIds + kPadding];  // The ids of the pieces that were in their lines.
-  Gap gaps_[kBlock];                  // Where the ids of the misses go.
-  std::vector<Miss> misses_;          // One for each gap.
-  size_t missed_ids_ = 0;
-  struct {
-    uint16_t miss, tag;
-  } recent_misses_[1024] = {};
+  Gap gaps_[kBlock];                         // Where the ids of the misses go.
+  Buffer<Miss> misses_;
+  Buffer<Miss*> new_misses_;
+  uint16_t recent_misses_[2048] = {};
 };
 
 }  // namespace tokend

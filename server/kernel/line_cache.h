@@ -40,7 +40,8 @@ class alignas(64) Line {
   // These do the same jobs in half the instructions.
   [[TOKEND_AVX2]] static size_t hash_avx2(const char* start, const char* end) {
     size_t size = end - start;
-    uint64_t head = _bzhi_u64(load<uint64_t>(start), 8 * size), tail = load<uint64_t>(end - 8) & -uint64_t(size > 8);
+    uint64_t head = _bzhi_u64(load<uint64_t>(start), 8 * size),
+             tail = load<uint64_t>(end - 8) & -uint64_t(size > 8);
     return _mm_crc32_u64(_mm_crc32_u64(8 * size, head), tail);
   }
 

@@ -27,8 +27,8 @@ T load(const void* from) {
 // Memory is called padded where this many bytes past its end may be touched.
 inline constexpr size_t kPadding = 128;
 
-// Between padded places. It overshoots by up to `kStep` bytes, and so, unlike `memcpy`, takes the same branches
-// for most sizes.
+// Between padded places. It overshoots by up to `kStep` bytes, and so, unlike `memcpy`, takes the same
+// branches for most sizes.
 template <size_t kStep>
 void copy_padded(void* to, const void* from, size_t bytes) {
   static_assert(kStep <= kPadding);
@@ -99,6 +99,7 @@ class Buffer {
 
   size_t size() const { return size_; }
   T* data() { return items_; }
+  T& operator[](size_t i) { return items_[i]; }
   std::span<const T> from(size_t start) const { return {items_ + start, size_ - start}; }
 
   // The end, with space for `count` more items behind it.

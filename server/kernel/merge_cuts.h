@@ -74,8 +74,6 @@ class MergeCuts {
   static constexpr uint8_t kCut = 1, kCheckChars = 2;
   static constexpr uint64_t kSpaces = 0x2020202020202020;
 
-  using Bytes = int8_t __attribute__((vector_size(16)));
-
   // What the bytes alone say about 64 positions, a bit for each.
   struct Marks {
     uint64_t cuts, check_chars, ends_spaces;
@@ -122,17 +120,6 @@ class MergeCuts {
   }
 
   static Bytes is_letter(Bytes bytes) { return ((bytes | 0x20) >= 'a') & ((bytes | 0x20) <= 'z'); }
-
-  static uint64_t top_bits(Bytes bytes) {
-#if defined(__SSE2__)
-    return _mm_movemask_epi8(__m128i(bytes));
-#else
-    // The product gathers the top bit of each of eight bytes in its top byte.
-    auto gather = [](uint64_t eight) { return (eight & 0x8080808080808080) * 0x0002040810204081 >> 56; };
-    auto halves = std::bit_cast<std::array<uint64_t, 2> >(bytes);
-    return gather(halves[0]) | gather(halves[1]) << 8;
-#endif
-  }
 
   // Leaves `cuts` empty, and also gives the ASCII pairs that are worth looking up.
   std::pair<Marks, uint64_t> mark(const char* at) const {

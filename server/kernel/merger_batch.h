@@ -35,7 +35,8 @@ class ShortWord {
   // Makes the best merge, and prefetches the two pairs that it creates. Returns false if there is none.
   bool merge_best(const PairTable& pairs) {
     uint32_t best = best_of_group(keys_);
-    for (size_t start = kGroup; start < size_; start += kGroup) best = std::min(best, best_of_group(keys_ + start));
+    for (size_t start = kGroup; start < size_; start += kGroup)
+      best = std::min(best, best_of_group(keys_ + start));
     if (best >= kNoKey) return false;
     size_t at = best & 255, gone = next_[at], next = next_[gone], previous = previous_[at];
     Symbol merged = best >> 8;
@@ -54,7 +55,8 @@ class ShortWord {
 
   PairTable::PendingLookup with_previous_, with_next_;
   uint32_t size_, at_, label_;
-  alignas(32) uint32_t keys_[kPositions + kGroup];  // For the pair that starts here: its rank, then its position.
+  alignas(
+      32) uint32_t keys_[kPositions + kGroup];  // For the pair that starts here: its rank, then its position.
   Symbol symbols_[kPositions];
   uint8_t previous_[kPositions], next_[kPositions];
 };

@@ -27,7 +27,7 @@ class Nfc {
     buffer.clear();
     Marks marks;
     size_t copied = 0;
-    for (size_t at = 0; (at = skip_ascii(text, at)) < text.size();) {
+    for (size_t at = 0; (at = skip_stable(text, at)) < text.size();) {
       size_t start = at;
       Traits traits = unicode_[read_char(text, at)];
       if (!(traits & kUnstable)) continue;
@@ -57,6 +57,26 @@ class Nfc {
   using Marks = std::vector<Mark>;
 
   static uint64_t pair_of(uint64_t first, uint64_t second) { return first << 32 | second; }
+
+  // Goes to the next unstable character, or to some character near the end.
+  size_t skip_stable(Text text, size_t at) const {
+    for (; text.size() - at >= 64; at += 64) {
+      if (is_ascii_64(&text[at])) continue;
+      // None lies below U+0300, or from U+4000 to U+9FFF, where most Chinese is.
+      uint64_t leads = 0;
+      for (int i = 0; i < 64; i += 16) {
+        Bytes bytes = load<Bytes>(&text[at + i]);
+        leads |= top_bits(bytes & (bytes >= int8_t(0xCC)) & ((bytes < int8_t(0xE4)) | (bytes > int8_t(0xE9))))
+                 << i;
+      }
+      for (; leads; leads &= leads - 1)
+        if (size_t start = at + std::countr_zero(leads), end = start;
+            unicode_[read_char(text, end)] & kUnstable)
+          return start;
+    }
+    while (at < text.size() && uint8_t(text[at]) < 0xCC) ++at;
+    return at;
+  }
 
   // Decomposes, orders and composes, a starter and its marks at a time.
   void rewrite(Text span, Marks& marks, std::string& out) const {

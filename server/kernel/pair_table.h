@@ -74,7 +74,9 @@ class PairTable {
     return look_up({pending.key, &buckets_[after(pending.bucket - buckets_.data())]});
   }
 
-  static uint64_t key_of(uint64_t left, uint64_t right) { return left << 2 * kSymbolBits | right << kSymbolBits; }
+  static uint64_t key_of(uint64_t left, uint64_t right) {
+    return left << 2 * kSymbolBits | right << kSymbolBits;
+  }
   size_t home(uint64_t key) const {
     return ((key >> kSymbolBits) * 0x9E3779B97F4A7C15 >> 32) * buckets_.size() >> 32;
   }

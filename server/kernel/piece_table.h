@@ -11,7 +11,8 @@ class PieceTable {
   PieceTable() = default;
   // Room for `pieces` entries whose text and ids come to `bytes`.
   PieceTable(size_t pieces, size_t bytes)
-      : slots_(std::bit_ceil(2 * pieces + 1)), records_(kPadding + 3 * pieces + bytes / sizeof(Id)) {}
+      : buckets_(std::bit_ceil(2 * pieces / kSlots + 1)),
+        records_(kPadding + 3 * pieces + bytes / sizeof(Id)) {}
 
   static uint64_t hash(Text text) {
     uint64_t state = text.size();
@@ -22,25 +23,26 @@ class PieceTable {
   }
 
   // A lookup waits for memory twice. Calling each of these on a whole batch first overlaps the waits.
-  void prefetch_slot(uint64_t hash) const { prefetch(&slots_[index(hash, 0)]); }
+  void prefetch_bucket(uint64_t hash) const { prefetch(&buckets_[index(hash, 0)]); }
   void prefetch_record(uint64_t hash) const {
-    Slot first = slots_[index(hash, 0)], second = slots_[index(hash, 1)];
-    uint32_t tag = hash >> 32;
-    const uint32_t* record = &records_[(first.record & -(first.tag == tag)) |
-                                       (second.record & -(second.tag == tag && first.tag != tag))];
-    prefetch(record), tokend::prefetch(record + 5);
+    const Bucket& bucket = buckets_[index(hash, 0)];
+    uint32_t slots = bucket.slots_with(tag_of(hash));
+    uint32_t start = bucket.records[std::countr_zero(slots | 1 << kSlots) % kSlots] & -(slots != 0);
+    prefetch(&records_[start]), prefetch(&records_[start + 5]);
   }
 
   // Empty if the text is absent.
   std::span<const Id> find(Text text) const { return find(text, hash(text)); }
   std::span<const Id> find(Text text, uint64_t hash) const {
     for (size_t probe = 0; probe < kMaxProbes; ++probe) {
-      Slot slot = slots_[index(hash, probe)];
-      if (!slot.record) break;
-      if (slot.tag != hash >> 32) continue;
-      const uint32_t* record = &records_[slot.record];
-      uint32_t size = record[0], count = record[1];
-      if (size == text.size() && starts_with(reinterpret_cast<const char*>(record + 2 + count), text)) return {record + 2, count};
+      const Bucket& bucket = buckets_[index(hash, probe)];
+      for (uint32_t slots = bucket.slots_with(tag_of(hash)); slots; slots &= slots - 1) {
+        const uint32_t* record = &records_[bucket.records[std::countr_zero(slots)]];
+        uint32_t size = record[0], count = record[1];
+        if (size == text.size() && starts_with(reinterpret_cast<const char*>(record + 2 + count), text))
+          return {record + 2, count};
+      }
+      if (!bucket.tags[kSlots - 1]) break;
     }
     return {};
   }
@@ -48,11 +50,13 @@ class PieceTable {
   // False if there is no room. The text must be absent.
   bool insert(Text text, uint64_t hash, std::span<const Id> ids) {
     size_t words = 2 + ids.size() + (text.size() + 3) / 4;
-    if (2 * count_ >= slots_.size() || used_ + words + kPadding / 2 > records_.size()) return false;
+    if (2 * count_ >= kSlots * buckets_.size() || used_ + words + kPadding / 2 > records_.size())
+      return false;
     for (size_t probe = 0; probe < kMaxProbes; ++probe) {
-      Slot& slot = slots_[index(hash, probe)];
-      if (slot.record) continue;
-      slot = {uint32_t(hash >> 32), uint32_t(used_)};
+      Bucket& bucket = buckets_[index(hash, probe)];
+      uint32_t free = bucket.slots_with(0);
+      if (!free) continue;
+      bucket.tags[std::countr_zero(free)] = tag_of(hash), bucket.records[std::countr_zero(free)] = used_;
       uint32_t* record = &records_[used_];
       record[0] = text.size(), record[1] = ids.size();
       copy_padded<32>(record + 2, ids.data(), ids.size_bytes());
@@ -77,15 +81,29 @@ class PieceTable {
     return !((low ^ text_low) | (high ^ text_high));
   }
 
-  void clear() { slots_.clear(), used_ = 1, count_ = 0; }
+  void clear() { buckets_.clear(), used_ = 0, count_ = 0; }
 
  private:
   // Chance never gets this far, and text crafted to collide gets no further.
-  static constexpr size_t kMaxProbes = 256;
+  static constexpr size_t kMaxProbes = 32, kSlots = 8;
 
-  struct Slot {
-    uint32_t tag, record;
+  // One cache line, searched all at once, since a branch for each slot would be mispredicted.
+  struct Bucket {
+    uint32_t slots_with(uint32_t tag) const {
+#if defined(__SSE2__)
+      auto four = [&](size_t at) { return _mm_cmpeq_epi32(load<__m128i>(tags + at), _mm_set1_epi32(tag)); };
+      return _mm_movemask_ps(__m128(four(0))) | _mm_movemask_ps(__m128(four(4))) << 4;
+#else
+      uint32_t slots = 0;
+      for (size_t i = 0; i < kSlots; ++i) slots |= (tags[i] == tag) << i;
+      return slots;
+#endif
+    }
+
+    uint32_t tags[kSlots], records[kSlots];  // A free slot's tag is 0.
   };
+
+  static uint32_t tag_of(uint64_t hash) { return hash >> 32 | 1; }
 
   // Up to 16 bytes and then zeros, with no branch on their number.
   static std::pair<uint64_t, uint64_t> first_bytes(const char* at, size_t size) {
@@ -98,11 +116,11 @@ class PieceTable {
     __uint128_t product = __uint128_t(value ^ 0x243F6A8885A308D3) * 0x9E3779B97F4A7C15;
     return uint64_t(product) ^ uint64_t(product >> 64);
   }
-  size_t index(uint64_t hash, size_t probe) const { return (hash + probe) & (slots_.size() - 1); }
+  size_t index(uint64_t hash, size_t probe) const { return (hash + probe) & (buckets_.size() - 1); }
 
-  Table<Slot> slots_;
+  Table<Bucket> buckets_;
   Table<uint32_t> records_;  // Each is the text's size, the number of ids, the ids and the text.
-  size_t used_ = 1, count_ = 0;
+  size_t used_ = 0, count_ = 0;
 };
 
 }  // namespace tokend

@@ -73,7 +73,9 @@ class PreTokenizer {
   }
 
   // Moves past a character. At the end of the text there is none, and it has no traits.
-  [[gnu::always_inline]] Traits read(Text text, size_t& at) const { return at < text.size() ? unicode_[read_char(text, at)] : 0; }
+  [[gnu::always_inline]] Traits read(Text text, size_t& at) const {
+    return at < text.size() ? unicode_[read_char(text, at)] : 0;
+  }
   Traits peek(Text text, size_t at) const { return read(text, at); }
 
   size_t skip(Text text, size_t at, Traits wanted) const {

@@ -27,6 +27,24 @@ inline Simd best_simd() {
 #endif
 }
 
+// Every processor has vectors of this size. A comparison gives all ones in the lanes where it holds.
+using Bytes = int8_t __attribute__((vector_size(16)));
+
+inline uint64_t top_bits(Bytes bytes) {
+#if defined(__SSE2__)
+  return _mm_movemask_epi8(__m128i(bytes));
+#else
+  // The product gathers the top bit of each of eight bytes in its top byte.
+  auto gather = [](uint64_t eight) { return (eight & 0x8080808080808080) * 0x0002040810204081 >> 56; };
+  auto halves = std::bit_cast<std::array<uint64_t, 2> >(bytes);
+  return gather(halves[0]) | gather(halves[1]) << 8;
+#endif
+}
+
+inline bool is_ascii_64(const char* at) {
+  return !top_bits(load<Bytes>(at) | load<Bytes>(at + 16) | load<Bytes>(at + 32) | load<Bytes>(at + 48));
+}
+
 #if defined(__x86_64__)
 // Each of these writes `base` plus the position of every set bit, and returns the new end. They may write 32
 // spare offsets.

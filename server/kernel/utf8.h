@@ -66,21 +66,6 @@ inline void append_replaced(std::string& out, Text text, Text from, Text to) {
   out.append(text);
 }
 
-// The first byte from `at` on that is not ASCII, or the end.
-inline size_t skip_ascii(Text text, size_t at) {
-  if (at < text.size() && uint8_t(text[at]) >= 0x80) return at;
-#if defined(__SSE2__)
-  auto sixteen = [&](size_t offset) { return load<__m128i>(text.data() + at + offset); };
-  while (text.size() - at >= 64 && !_mm_movemask_epi8(sixteen(0) | sixteen(16) | sixteen(32) | sixteen(48)))
-    at += 64;
-#endif
-  for (; text.size() - at >= 8; at += 8)
-    if (uint64_t high = load<uint64_t>(&text[at]) & 0x8080808080808080)
-      return at + std::countr_zero(high) / 8;
-  while (at < text.size() && uint8_t(text[at]) < 0x80) ++at;
-  return at;
-}
-
 // How many bytes at the start of a text, which is not ASCII, could be the start of a character.
 inline size_t well_formed_bytes(Text text) {
   uint8_t lead = text[0];
@@ -94,18 +79,43 @@ inline size_t well_formed_bytes(Text text) {
   return size;
 }
 
+// Whether any of 64 bytes cannot follow the three before it.
+inline bool has_fault_64(const char* at) {
+  // With its top bit flipped, a byte compares as signed just as it would have as unsigned.
+  auto flipped = [](const char* from) { return load<Bytes>(from) ^ int8_t(0x80); };
+  auto at_least = [](Bytes bytes, int bound) { return bytes > int8_t(bound - 0x81); };
+  auto is = [](Bytes bytes, int value) { return bytes == int8_t(value - 0x80); };
+  Bytes faults = {};
+  for (const char* end = at + 64; at < end; at += 16) {
+    Bytes byte = flipped(at), before = flipped(at - 1);
+    Bytes must_continue =
+        at_least(before, 0xC0) | at_least(flipped(at - 2), 0xE0) | at_least(flipped(at - 3), 0xF0);
+    Bytes from_a0 = at_least(byte, 0xA0), from_90 = at_least(byte, 0x90);
+    faults |= (must_continue ^ is(byte & int8_t(0xC0), 0x80)) | is(byte & int8_t(0xFE), 0xC0) |
+              at_least(byte, 0xF5) | (is(before, 0xE0) & ~from_a0) | (is(before, 0xED) & from_a0) |
+              (is(before, 0xF0) & ~from_90) | (is(before, 0xF4) & from_90);
+  }
+  return top_bits(faults);
+}
+
 // Where the first malformed character starts, or kNowhere.
 inline size_t first_invalid(Text text) {
-  for (size_t at = 0; (at = skip_ascii(text, at)) < text.size();) {
-    uint8_t lead = text[at];
-    // Most characters take three bytes, and have a lead byte that allows any two after it.
-    if (lead > 0xE0 && lead < 0xED && text.size() - at >= 3 &&
-        (load<uint16_t>(&text[at + 1]) & 0xC0C0) == 0x8080) {
-      at += 3;
-      continue;
+  for (size_t at = 0, resume = 3; at < text.size();) {
+    if (at >= resume && text.size() - at >= 64) {
+      for (; text.size() - at >= 64; at += 64)
+        if (!(is_ascii_64(&text[at]) && uint8_t(text[at - 1]) < 0x80) && has_fault_64(&text[at])) break;
+      // What is left holds the fault or the end, and is read a character at a time.
+      while (is_continuation(text[--at])) {
+      }
+      resume = kNowhere;
     }
-    if (well_formed_bytes(text.substr(at)) != char_length(lead)) return at;
-    at += char_length(lead);
+    if (uint8_t(text[at]) < 0x80) {
+      at += text.size() - at >= 8 && !(load<uint64_t>(&text[at]) & 0x8080808080808080) ? 8 : 1;
+    } else if (size_t size = char_length(text[at]); well_formed_bytes(text.substr(at)) == size) {
+      at += size;
+    } else {
+      return at;
+    }
   }
   return kNowhere;
 }

@@ -72,7 +72,7 @@ class WordBatch {
 
   void describe(Item& item, Text last_word) {
     item.word = {words_.size() - last_word.size(), last_word.size()}, item.hash = PieceTable::hash(last_word);
-    bpe_.whole_words().prefetch_slot(item.hash);
+    bpe_.whole_words().prefetch_bucket(item.hash);
   }
 
   void encode_word(size_t i) {
@@ -84,7 +84,8 @@ class WordBatch {
     }
     if (mergers_.full()) finish_mergers();
     const size_t longest_short = std::min(window_, ShortWord::kLongest);
-    if (bpe_.byte_tables() && word.size() <= longest_short && mergers_.add(*bpe_.byte_tables(), word, i)) return;
+    if (bpe_.byte_tables() && word.size() <= longest_short && mergers_.add(*bpe_.byte_tables(), word, i))
+      return;
     bpe_.alphabet().to_symbols(word, symbols_);
     if (!symbols_.size()) return;
     if (symbols_.size() <= longest_short) return mergers_.add(bpe_.pairs(), symbols_.from(0), i);

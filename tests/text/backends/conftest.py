@@ -9,7 +9,7 @@ from tokend.text.spec import TOKENIZER
 
 
 class OldLibrary:
-    """`tokenizers` 0.23, which engines run, as a backend that only encodes."""
+    """`tokenizers` 0.23, which engines run, as a backend."""
 
     def __init__(self, process):
         self._process = process
@@ -20,6 +20,10 @@ class OldLibrary:
 
     def encode(self, texts, *, add_special_tokens, split_special_tokens, threads):
         self._send(([text.decode() for text in texts], add_special_tokens, split_special_tokens))
+        return pickle.load(self._process.stdout)
+
+    def decode(self, sequences, *, skip_special_tokens):
+        self._send((sequences, skip_special_tokens))
         return pickle.load(self._process.stdout)
 
     def _send(self, message):

@@ -97,13 +97,14 @@ def assert_offsets_match(loaded, location):
 
 @pytest.mark.parametrize("name", ["demo", "gemma4", "gemma3", "mistral", "qwen3", "gptoss", "gpt2"])
 def test_real_tokenizers(name):
-    assert_offsets_match(model(name), folder(name))
+    assert_offsets_match(load_model(str(folder(name)), like_transformers=False), folder(name))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_other_pipelines(variant, tmp_path):
     name, changes = VARIANTS[variant]
-    assert_offsets_match(load_model(str(edited_copy(tmp_path, name, tokenizer=changes))), tmp_path)
+    edited_copy(tmp_path, name, tokenizer=changes)
+    assert_offsets_match(load_model(str(tmp_path), like_transformers=False), tmp_path)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

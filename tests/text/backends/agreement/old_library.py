@@ -1,4 +1,4 @@
-"""Runs in the reference venv: answers pickled batches with the ids of `tokenizers` 0.23."""
+"""Runs in the reference venv: answers pickled batches with the ids or the text of `tokenizers` 0.23."""
 
 import os
 import pickle
@@ -27,7 +27,12 @@ while sys.stdin.buffer.peek(1):
         tokenizer = tokenizers.Tokenizer.from_str(message)
         tokenizer.no_truncation()
         tokenizer.no_padding()
+        continue
+    if len(message) == 2:
+        sequences, skip = message
+        answer = [tokenizer.decode(array("I", ids).tolist(), skip).encode() for ids in sequences]
     else:
         texts, add, tokenizer.encode_special_tokens = message
-        pickle.dump(encode(tokenizer, texts, add), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+        answer = encode(tokenizer, texts, add)
+    pickle.dump(answer, sys.stdout.buffer)
+    sys.stdout.buffer.flush()

@@ -68,8 +68,11 @@ def test_kernel_answers_as_the_library(pattern, oracle):
         texts += ["".join(rng.choices(rng.sample(atoms, 2), k=200)) for _ in range(10)]
         # Longer than a block, with many cuts and with none.
         texts += ["".join(rng.choices(atoms, k=7000)), rng.choice(atoms).join(["a", *[""] * 9000, "b c"])]
+        reference = oracle.load(spec) if oracle else library
         if oracle or not disputed_tokens(library.added_tokens):
-            reference = oracle.load(spec) if oracle else library
             assert_same_ids(kernels, reference, texts, rng.choice([1, 1, 3]), [(True, False), (False, True)])
-        ids = [*range(library.vocab_size + 1), *(token.id for token in library.added_tokens * 20)]
-        assert_same_text(kernels[0], library, [pack_ids(rng.choices(ids, k=size % 9)) for size in range(200)])
+        # Added tokens are decoded as 1.0 decodes them, and only 1.0 is made to refuse an unknown id.
+        added = [token.id for token in library.added_tokens]
+        ids = [i for i in range(library.vocab_size) if i not in added]
+        ids += [] if oracle else [*added * 20, library.vocab_size]
+        assert_same_text(kernels[0], reference, [pack_ids(rng.choices(ids, k=n % 9)) for n in range(200)])
