@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,8 +23,6 @@ _LEAST_CALLS = 5
 _POLITE_CHARACTERS, _POLITE_WAIT_MS = 32_000, 500
 # Enough that the polite caller keeps its pace through any wait that could pass.
 _POLITE_IN_FLIGHT = 64
-# As in any pool, a connection that was idle for long is not trusted.
-_IDLE_SECONDS = 1
 
 # Gives OK, WRONG, or why there was no answer.
 Ask = Callable[[TextCase], str]
@@ -46,27 +43,20 @@ def ask_plainly(client: PlainClient, transport: Transport, case: TextCase) -> st
 
 @contextlib.contextmanager
 def plainly(server: Server, transports: Sequence[Transport] = TRANSPORTS, token: str = "") -> Iterator[Ask]:
-    """On the transports in turn, with a connection for each call in flight, and no retry."""
-    turns = itertools.cycle(transports)
-    idle: dict[Transport, list[tuple[PlainClient, float]]] = {transport: [] for transport in transports}
+    """On the transports in turn, with no retry. While its HTTP connection is busy, it opens others."""
+    turns, http_in_use = itertools.cycle(transports), threading.Lock()
 
     def ask(case: TextCase) -> str:
-        transport = next(turns)
-        try:
-            client, used = idle[transport].pop()
-        except IndexError:
-            client, used = PlainClient.of(server, token), 0
-        if time.monotonic() - used > _IDLE_SECONDS:
-            client.hang_up_http()
-        outcome = ask_plainly(client, transport, case)
-        idle[transport].append((client, time.monotonic()))
-        return outcome
+        if (transport := next(turns)) == "gRPC":
+            return ask_plainly(client, transport, case)
+        with contextlib.ExitStack() as stack:
+            if http_in_use.acquire(blocking=False):
+                stack.callback(http_in_use.release)
+                return ask_plainly(client, transport, case)
+            return ask_plainly(stack.enter_context(PlainClient.of(server, token)), transport, case)
 
-    try:
+    with PlainClient.of(server, token) as client:
         yield ask
-    finally:
-        for client, _ in itertools.chain(*idle.values()):
-            client.close()
 
 
 @contextlib.contextmanager

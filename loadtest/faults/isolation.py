@@ -1,7 +1,7 @@
 """One caller against the rest. Beside each of these, a polite caller is served as if it were alone."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +69,7 @@ def _large_prompt(option: str) -> Callable[[Turn], None]:
         cases = turn.trial.cases(turn.trial.source)
         text = cases.prose(turn.size(30_000_000))
         request = turn.prompt(text, **{option: True})
-        reply = turn.held.enter_context(closing(PlainClient.of(turn.server))).send(request)
+        reply = turn.held.enter_context(PlainClient.of(turn.server)).send(request)
 
         def check() -> None:
             is_right = reply.status == OK and ids_of(request, reply.body) == cases.encode(text)
@@ -82,7 +82,7 @@ def _large_prompt(option: str) -> Callable[[Turn], None]:
 
 def _chat(model: str, may_refuse: bool, **fields: Any) -> Callable[[Turn], None]:
     def send(turn: Turn) -> None:
-        client = turn.held.enter_context(closing(PlainClient.of(turn.server)))
+        client = turn.held.enter_context(PlainClient.of(turn.server))
         reply = client.send(render(turn.transport, CHAT, model=model, **fields))
         is_fine = reply.status == OK or (may_refuse and reply.names_a_limit)
         name = f"{turn.transport}: it is served{', or refused for a limit' * may_refuse}"

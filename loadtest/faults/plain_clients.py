@@ -4,7 +4,7 @@ import http.client
 import re
 import socket
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import grpc
 import msgspec
@@ -124,7 +124,7 @@ class PlainClient:
         self._headers = {"authorization": f"Bearer {token}"} if token else {}
 
     @classmethod
-    def of(cls, server: Server, token: str = "") -> "PlainClient":
+    def of(cls, server: Server, token: str = "") -> Self:
         return cls(server.address, server.http, token)
 
     def send(self, request: Request) -> Reply:
@@ -139,9 +139,9 @@ class PlainClient:
             self._http.close()
             return Reply(type(error).__name__, b"")
 
-    def hang_up_http(self) -> None:
-        self._http.close()
+    def __enter__(self) -> Self:
+        return self
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._channel.close()
         self._http.close()

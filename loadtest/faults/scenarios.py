@@ -41,7 +41,7 @@ ISOLATION = {
     (turnover.fatal_request, "workers killed"),
     (turnover.keep_alive, "Keep-alive callers: (calls|refused)|longest wait"),
     (turnover.pipelined_drain, "requests: refused"),
-    (turnover.supervisor_memory, "Growth|CPU time"),
+    (turnover.supervisor_memory, "Growth|Loads"),
 )
 SCENARIOS = ISOLATION | _described(
     (stalls.stalls, "^Requests|^The longest"),

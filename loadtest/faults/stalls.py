@@ -3,7 +3,6 @@
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
 
 from harness.server import Server
 from loadtest.faults import probes
@@ -76,6 +75,6 @@ def _prepare(name: str, model: str, size: int) -> int:
 
 
 def _send(grpc_address: str, http_address: str, index: int) -> tuple[str, Reply]:
-    with closing(PlainClient(grpc_address, http_address)) as client:
+    with PlainClient(grpc_address, http_address) as client:
         status, body = client.send(_prepared[index])
     return _prepared[index].path, Reply(status, body[:1000])

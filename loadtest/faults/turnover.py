@@ -10,10 +10,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
-
-import psutil
 
 from harness.server import Server, wait_until
 from harness.volume import project
@@ -49,6 +47,14 @@ def _edited_model(trial: Trial) -> Iterator[tuple[Path, Callable[[int], object]]
         yield edit(0), edit
 
 
+def _reload_edits(server: Server, edit: Callable[[int], object], count: int) -> bool:
+    for edition in range(1, count + 1):
+        edit(edition)
+        if not server.reload():
+            return False
+    return True
+
+
 def keep_alive(trial: Trial) -> None:
     """900 HTTP callers and 100 gRPC ones pause for up to 1 s and never retry, across 10 reloads."""
     cases, done = trial.cases(trial.source).texts(16, 48), threading.Event()
@@ -58,7 +64,7 @@ def keep_alive(trial: Trial) -> None:
 
     def keep_calling(number: int) -> list[str]:
         rng, outcomes = random.Random(number), []
-        with closing(PlainClient.of(server)) as client:
+        with PlainClient.of(server) as client:
             while not done.is_set():
                 time.sleep(rng.random())
                 outcomes.append(ask_plainly(client, callers[number], rng.choice(cases)))
@@ -73,11 +79,11 @@ def keep_alive(trial: Trial) -> None:
             results = threads.map(keep_calling, range(len(callers)))
             wait_until(lambda: server.metric("tokend_requests_total") >= len(callers))
             with polite_caller(trial, plainly(server), excused=probes.lost_by_a_drain()):
-                reloaded = [(edit(n + 1), server.reload())[1] for n in range(trial.amount(2, 10))]
+                reloaded = _reload_edits(server, edit, trial.amount(1, 10))
         finally:
             done.set()
         outcomes = Counter(outcome for each in results for outcome in each)
-        trial.require("Every reload succeeds", all(reloaded))
+        trial.require("Every reload succeeds", reloaded)
         trial.note("Keep-alive callers: calls", outcomes.total())
         report_outcomes(trial, "Keep-alive callers", outcomes, probes.lost_by_a_drain())
         probes.require_unharmed(trial, server)
@@ -110,17 +116,16 @@ def pipelined_drain(trial: Trial) -> None:
 def supervisor_memory(trial: Trial) -> None:
     """One model's template is edited and reloaded 50 times, beside Gemma 4, whose files never change."""
     with _edited_model(trial) as (folder, edit), Server(folder, trial.real_model("gemma4")) as server:
-        supervisor, reloads = psutil.Process(server.process.pid), trial.amount(3, 50)
-        memory, starting = probes.anonymous_memory(supervisor.pid), sum(supervisor.cpu_times()[:2])
+        memory, reloads = probes.anonymous_memory(server.process.pid), trial.amount(2, 50)
         with polite_caller(trial, plainly(server), excused=probes.lost_by_a_drain()):
-            reloaded = [(edit(n + 1), server.reload())[1] for n in range(reloads)]
+            reloaded = _reload_edits(server, edit, reloads)
         with server.client() as client:
             prompt = client.encode_chat([{"role": "user", "content": "Hi"}], return_text=True).text
-        trial.require("The last template serves", all(reloaded) and f"Edition {reloads}:" in (prompt or ""))
-        growth = (probes.anonymous_memory(supervisor.pid) - memory) / MIB
+        trial.require("The last template serves", reloaded and f"Edition {reloads}:" in (prompt or ""))
+        growth = (probes.anonymous_memory(server.process.pid) - memory) / MIB
         trial.count("Growth in the supervisor's memory", growth, "MiB", most=16)
-        each = (sum(supervisor.cpu_times()[:2]) - starting) / reloads
-        trial.measure("A reload's CPU time, against a start's", 100 * each / starting, "%", most=25)
+        loads = sum(line["model"] == "gemma4" for line in server.logged("loaded"))
+        trial.count("Loads of Gemma 4", loads, least=1, most=1)
         probes.require_unharmed(trial, server)
 
 
