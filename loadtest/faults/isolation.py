@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
 
 from harness.server import Server
 from loadtest.faults import costly, holders, probes
@@ -80,10 +79,10 @@ def _large_prompt(option: str) -> Callable[[Turn], None]:
     return send
 
 
-def _chat(model: str, may_refuse: bool, **fields: Any) -> Callable[[Turn], None]:
+def _chat(model: str, may_refuse: bool, fields: Callable[[Turn], costly.Json]) -> Callable[[Turn], None]:
     def send(turn: Turn) -> None:
         client = turn.held.enter_context(PlainClient.of(turn.server))
-        reply = client.send(render(turn.transport, CHAT, model=model, **fields))
+        reply = client.send(render(turn.transport, CHAT, model=model, **fields(turn)))
         is_fine = reply.status == OK or (may_refuse and reply.names_a_limit)
         name = f"{turn.transport}: it is served{', or refused for a limit' * may_refuse}"
         turn.trial.require(name, is_fine, f"({reply})")
@@ -150,17 +149,19 @@ RUDENESS = {
     ),
     "harmony-schema": Rudeness(
         "On gpt-oss, a tool's schema has a default of 225 by 225 dots.",
-        _chat("gptoss", True, messages=[costly.user()], tools=[costly.square_default(225)]),
+        _chat("gptoss", True, lambda _: {"messages": [costly.user()], "tools": [costly.square_default(225)]}),
         model="gptoss",
     ),
     "exif-rationals": Rudeness(
         "A chat has eight PNGs of 2 KB, each with 60,000 rationals in its EXIF.",
-        _chat("qwen3vl", False, messages=[costly.user([costly.png(60_000 + n) for n in range(8)])]),
+        _chat(
+            "qwen3vl", False, lambda _: {"messages": [costly.user([*map(costly.png, range(60_000, 60_008))])]}
+        ),
         model="qwen3vl",
     ),
     "parallel-tool-calls": Rudeness(
         "On Gemma 4, one message has 3,000 tool calls.",
-        _chat("gemma4", True, messages=costly.parallel_calls(3000), tools=[costly.tool()]),
+        _chat("gemma4", True, lambda turn: {"messages": costly.parallel_calls(turn.size(3000))}),
         model="gemma4",
     ),
 }
