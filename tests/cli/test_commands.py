@@ -27,12 +27,18 @@ def run(demo_server):
 
 
 def test_arguments_files_and_standard_input(run, tmp_path):
-    saved = [TEXT.encode(), codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(), TEXT.encode("utf-16")]
+    saved = [TEXT.encode(), codecs.BOM_UTF8 + TEXT.encode()]
     for number, content in enumerate(saved):
         (tmp_path / str(number)).write_bytes(content)
-    assert run("encode", TEXT, *(f"--file={path}" for path in tmp_path.iterdir())).stdout == PRINTED * 4
+    assert run("encode", TEXT, *(f"--file={path}" for path in tmp_path.iterdir())).stdout == PRINTED * 3
     assert run("encode", input=TEXT.encode()).stdout == PRINTED
     assert run("count", "--verbatim", input=saved[1]).stdout == f"{len(LIBRARY.encode(saved[1].decode()))}\n"
+
+
+def test_a_prompts_line_ends_are_text(run):
+    done = run("encode", input=b"a\r\nb")
+    assert list(map(int, done.stdout.split())) == LIBRARY.encode("a\r\nb").ids and "CRLF" in done.stderr
+    assert "save it as UTF-8" in run("encode", input="a".encode("utf-16")).stderr
 
 
 def test_decode_reads_what_encode_prints(run):
@@ -99,7 +105,8 @@ def test_a_terminal_shows_boundaries_and_cannot_be_driven(demo_server):
 def test_the_docs_list_every_flag_and_metric(demo_server):
     docs = Path(__file__).parents[2] / "docs"
     serve = cli.tokend.get_command(click.Context(cli.tokend), "serve")
-    flags = {option.opts[0] for option in serve.params if isinstance(option, click.Option)}
+    flags = {(option.secondary_opts or option.opts)[0] for option in serve.params if isinstance(option, click.Option)}
+    flags.remove("--help-all")
     assert flags == set(
         re.findall(r"^\| `(--[a-z-]+)", (docs / "configuration.md").read_text(), re.MULTILINE)
     )

@@ -101,6 +101,15 @@ def test_bad_rows(run, monkeypatch):
     assert run("count", "--field", "other", "--skip-bad-rows", input=data).exit_code == 1
 
 
+def test_another_format_or_api_is_named(run):
+    assert "is a Parquet file" in run("count", "--jsonl", input=b"PAR1\x15\x04\xff").stderr
+    chats = lines({"messages": CHAT}, {"messages": CHAT, "system": "Be brief."})
+    done = run("count", "--chat", "--jsonl", input=chats)
+    assert "line 2 of" in done.stderr and "give --api messages" in done.stderr
+    done = run("count", "--chat", "--jsonl", input=b'\n{"messages": [], "temperature": NaN}')
+    assert "line 2 of" in done.stderr and "has NaN" in done.stderr
+
+
 def test_a_servers_limits_fail_only_the_rows_that_are_over_them():
     data = lines(*({"text": "a" * size} for size in (1, 2, 3, 9000, 4, 5)))
     with Server("--max-batch-items", 2, "--max-request-bytes", 8192) as server:

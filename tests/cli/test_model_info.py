@@ -4,7 +4,7 @@ import json
 
 import grpc
 import pytest
-from tokend.cli.aliases import read_aliases
+from tokend.cli.named_values import read_aliases, read_max_lengths
 
 from tests.serving import Server, tokend
 from tests.text.loading.test_fingerprint import DEMO_PIN
@@ -43,21 +43,27 @@ def test_an_alias_is_its_model(server):
     assert 'model="base"' in metrics and "lora" not in metrics
 
 
-def test_either_pin_is_accepted(server):
+def test_a_pin_covers_the_model_config(server):
     with server.client() as client:
-        whole = client.info().models[1].fingerprint
-    assert whole != DEMO_PIN
-    for pin in (whole, DEMO_PIN):
-        with server.client(model="base", fingerprint=pin) as client:
-            assert client.encode("Hello").ids
-    with server.client(fingerprint=whole, retries=0) as client, pytest.raises(FingerprintMismatch):
-        client.encode("Hello", model="demo")
+        pin = client.info().models[1].fingerprint
+    with server.client(model="base", fingerprint=pin) as client:
+        assert client.encode("Hello").ids
+    with server.client(fingerprint=DEMO_PIN, retries=0) as client, pytest.raises(FingerprintMismatch, match=pin):
+        client.encode("Hello", model="base")
 
 
-def test_an_older_client_reads_a_pin_that_older_replicas_accept(server):
+def test_both_fields_carry_the_fingerprint(server):
     with grpc.insecure_channel(server.address) as channel:
         reply = channel.unary_unary("/tokend.v1.Tokenizer/GetInfo")(b"", timeout=30)
-    assert pb.GetInfoResponse.FromString(reply).models[1].fingerprint == DEMO_PIN
+    demo, base = pb.GetInfoResponse.FromString(reply).models
+    assert demo.fingerprint == demo.full_fingerprint == DEMO_PIN != base.fingerprint == base.full_fingerprint
+
+
+def test_context_lengths_are_read_as_vllm_reads_them():
+    assert read_max_lengths(["a=32K", "b=1.5k", "c=7"], "abc") == {"a": 32768, "b": 1500, "c": 7}
+    for bad in ("0", "-1", "1.5K", "many"):
+        with pytest.raises(StartupError, match="is not a length"):
+            read_max_lengths([bad], ["a"])
 
 
 def test_a_warning_is_logged_and_in_the_info(server):

@@ -11,15 +11,20 @@ def serve(*arguments):
 
 
 def test_the_help_has_every_flag_once_under_its_topic():
-    _, *parts = re.split(r"^(\w[\w ]*):$", serve("--help").output, flags=re.MULTILINE)
+    _, *parts = re.split(r"^(\w[\w ]*):$", serve("--help-all").output, flags=re.MULTILINE)
     topics = {
         heading: re.findall(r"^  (?:-h, )?(--[\w-]+)", text, re.MULTILINE)
         for heading, text in zip(parts[::2], parts[1::2], strict=True)
     }
     assert "--listen" in topics["Addresses"] and "--max-queue-ms" in topics["Limits"]
-    assert topics.pop("Other") == ["--help"]
+    assert topics.pop("Other") == ["--help-all", "--help"]
     flags = [each.opts[0] for each in tokend.get_command(None, "serve").params if each.name != "sources"]
-    assert [flag for listed in topics.values() for flag in listed] == flags
+    assert [flag for listed in topics.values() for flag in listed] == flags[:-1]
+
+
+def test_the_short_help_fits_one_screen():
+    lines = CliRunner().invoke(tokend, ["serve", "--help"], terminal_width=110).output.splitlines()
+    assert len(lines) <= 32 and any("--help-all" in line for line in lines)
 
 
 @pytest.mark.parametrize(

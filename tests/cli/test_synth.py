@@ -64,14 +64,13 @@ def test_a_long_run_shows_progress_on_stderr(monkeypatch):
     "saved",
     [
         TEXT.encode("utf-8-sig"),
-        TEXT.replace("\n", "\r\n").encode("utf-16"),
-        TEXT.encode("utf-32"),
+        TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         ("\n\n" + TEXT.replace("\n", "  \n\t\n")).encode(),
         TEXT.rstrip().encode(),
         unicodedata.normalize("NFD", TEXT).encode(),
     ],
-    ids=["bom", "utf-16-crlf", "utf-32", "cr", "blank-lines", "no-last-newline", "decomposed"],
+    ids=["bom", "crlf", "cr", "blank-lines", "no-last-newline", "decomposed"],
 )
 def test_how_a_corpus_was_saved_changes_nothing(tmp_path, saved):
     (tmp_path / "clean").write_bytes(TEXT.encode())
@@ -84,6 +83,7 @@ def test_how_a_corpus_was_saved_changes_nothing(tmp_path, saved):
     ("saved", "message"),
     [
         ("one\ntwo\ncafé\n".encode("cp1252"), "not UTF-8 text at line 3"),
+        ("marked".encode("utf-16"), "not UTF-8 text at line 1"),
         ("no mark".encode("utf-16-le"), "NUL bytes"),
         (None, "cannot read the corpus"),
     ],

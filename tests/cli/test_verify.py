@@ -63,13 +63,13 @@ def test_tokend_agrees_with_its_own_http_routes(run, demo_server, route):
     assert (done.exit_code, done.output) == (0, "18 same, 0 different, 0 skipped\n")
 
 
-def test_the_probes_and_a_warning_show_that_transformers_would_differ():
-    with Server(folder("smollm2")) as plain, Server(folder("smollm2"), "--like-transformers") as engine:
+def test_the_probes_show_that_transformers_would_differ():
+    with Server(folder("smollm2"), "--no-like-transformers") as plain, Server(folder("smollm2")) as engine:
         against_engine, against_itself = (
             CliRunner().invoke(verify, [other.http, "-a", plain.address]) for other in (engine, plain)
         )
     assert against_engine.exit_code == 1 and "numbers: first difference" in against_engine.output
-    assert against_itself.exit_code == 0 and "--like-transformers" in against_itself.output
+    assert against_itself.exit_code == 0
 
 
 def test_what_synth_writes_is_read(run, demo_server, tmp_path):
@@ -155,7 +155,7 @@ def test_the_engine_gets_only_its_own_key_and_name(run, engine):
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -195,7 +195,7 @@ def test_a_model_that_vllm_renders_with_its_own_code(engine, tmp_path):
     with Server(tmp_path, "--alias", "lora") as server:
         arguments = [f"{engine.url}/tokenize", "-a", server.address, "--model", "lora", "--show", 99]
         done = CliRunner().invoke(verify, list(map(str, arguments)), catch_exceptions=False)
-    assert done.exit_code == 1 and "likely cause: renderer" in done.output
+    assert done.exit_code == 1 and "only tokend refused it" in done.output
     assert "likely cause: template" not in done.output and "--tokenizer-mode deepseek_v32" in done.output
 
 
@@ -204,10 +204,10 @@ def test_transformers_drops_mistrals_leading_space():
     command = [provided("TOKEND_TEST_REFERENCE_PYTHON"), script, folder("mistral")]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as engine:
         try:
-            with Server(folder("mistral")) as server:
+            with Server(folder("mistral"), "--no-like-transformers") as server:
                 url = f"http://127.0.0.1:{int(engine.stdout.readline())}/tokenize"
                 done = tokend("verify", url, "-a", server.address, "--json")
-            with Server(folder("mistral"), "--like-transformers") as server:
+            with Server(folder("mistral")) as server:
                 assert tokend("verify", url, "-a", server.address).returncode == 0
         finally:
             engine.kill()

@@ -178,3 +178,11 @@ async def test_a_pinned_fingerprint(demo_server, kind):
         await done(client.close())
     with pytest.raises(TokendError, match="closed"):
         await done(right.count("a"))
+
+
+def test_a_count_has_no_ids(client):
+    counted = client.encode("Hello", count_only=True)
+    assert len(counted) == len(client.encode("Hello"))
+    for name in ("ids", "buffer", "tokens", "offsets"):
+        with pytest.raises(InvalidArgument, match="count_only"):
+            getattr(counted, name)

@@ -27,7 +27,7 @@ def test_generated_calls_give_what_transformers_gives(tmp_path):
     python = provided("TOKEND_TEST_REFERENCE_PYTHON")
     config = {"padding_side": "left", "model_max_length": 32, "clean_up_tokenization_spaces": True}
     folders = [folder("demo"), edited_copy(tmp_path, config=config), folder("bert"), folder("t5")]
-    jobs = [f"PreTrainedTokenizerFast={each}" for each in folders]
+    jobs = [f"AutoTokenizer={each}" for each in folders]
     output = subprocess.check_output(
         [python, "-m", "conformance.hf.calls", "300", *jobs], cwd=Path(__file__).parents[2]
     )

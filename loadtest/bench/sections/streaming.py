@@ -6,7 +6,7 @@ from statistics import median
 
 import uvloop
 
-from loadtest.bench import callers
+from loadtest.load_generator import closed_loop
 from loadtest.bench.lab import Lab
 from loadtest.bench.report import table
 from loadtest.bench.texts import KB, Fresh
@@ -57,10 +57,10 @@ async def _tasks(address: str, generations: list[list[int]]) -> float:
 
     async with AsyncClient(address) as client:
         started = time.perf_counter()
-        await callers.closed_loop(generate, generations, _SEQUENCES)
+        await closed_loop(generate, generations, _SEQUENCES)
         return _SEQUENCES * _STEPS / (time.perf_counter() - started)
 
 
 async def _unary(address: str, tokens: list[list[int]]) -> float:
     async with AsyncClient(address) as client:
-        return (await callers.closed_loop(client.decode, tokens, _SEQUENCES))[0]
+        return (await closed_loop(client.decode, tokens, _SEQUENCES))[0]

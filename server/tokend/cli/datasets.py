@@ -53,7 +53,7 @@ class Dataset:
         try:
             if not (text := trimmed(line)):
                 return None
-            row = parse_row(text)
+            row = parse_row(text, is_request=self._encoder.is_chat)
             if self._output_field in row:
                 raise BadRow(f"the row already has {self._output_field!r}; name another --output-field")
             for name in self._further:

@@ -1,15 +1,15 @@
 """Reads JSON Lines of any size, a batch at a time, and accounts for the rows that are bad."""
 
 import contextlib
+import json
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 
 import click
-import msgspec
 
 from tokend.cli.inputs import standard_input
 from tokend.cli.terminal import printable
@@ -30,8 +30,6 @@ _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": ("compressed with Zstandard", "pipe it through zstdcat"),
     b"PK\x03\x04": ("a zip archive", "unpack it"),
 }
-
-_decode = msgspec.json.Decoder().decode
 
 
 class BadRow(Exception):
@@ -125,18 +123,33 @@ def trimmed(line: bytes) -> str:
     try:
         return line.decode("utf-8-sig").strip()
     except UnicodeDecodeError as error:
-        raise BadRow(f"the row is not valid UTF-8 at byte {error.start}; save the file as UTF-8") from None
+        raise BadRow(f"the row is not valid UTF-8 at byte {error.start}; save the file as UTF-8, or decompress it") from None
 
 
-def parse_row(line: str) -> dict[str, Any]:
+def parse_row(line: str, *, is_request: bool) -> dict[str, Any]:
+    """Python writes NaN into data sets, so a row may have one, unless it is to be sent as a request."""
     try:
-        row = _decode(line)
-    except (ValueError, RecursionError) as error:
+        row = (_parse_strictly if is_request else json.loads)(line)
+        if "\\ud" in line or "\\uD" in line:
+            json.dumps(row, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise BadRow("the row has a lone surrogate, which UTF-8 cannot hold; remove it") from None
+    except json.JSONDecodeError as error:
         raise BadRow(
-            f"the row is not valid JSON ({error}); write one object a line, with null for NaN or Infinity"
+            f"the row is not valid JSON ({error.msg}: column {error.pos + 1}); "
+            "write one object a line, ended by LF"
         ) from None
+    except (ValueError, RecursionError):
+        raise BadRow("the row is nested too deeply, or has a number that is too long; mend it") from None
     if not isinstance(row, dict):
         raise BadRow(
             "the row is not a JSON object; write one object a line, as `jq -c '.[]'` does of an array"
         )
     return row
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise BadRow(f"the row has {name}, which a request cannot; write null")
+
+
+_parse_strictly = json.JSONDecoder(parse_constant=_refuse_constant).decode

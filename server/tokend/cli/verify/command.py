@@ -23,7 +23,7 @@ from tokend.cli.verify.diagnosis import (
 from tokend.cli.verify.engine import Engine, Refused
 from tokend.cli.verify.probes import Probe, built_in, read_probes
 from tokend.errors import StartupError
-from tokend_client import Client, InvalidArgument, TokendError
+from tokend_client import Client, InvalidArgument, TokendError, Unimplemented
 
 Finding = dict[str, Any]
 
@@ -123,7 +123,7 @@ def _compare(probe: Probe, client: Client, engine: Engine, vocabulary: Vocabular
         return {"result": "skipped", "reason": f"the engine refused it: {refusal}"}
     try:
         ours = _encode(client, probe)
-    except InvalidArgument as error:
+    except (InvalidArgument, Unimplemented) as error:
         return {
             "result": "different",
             "cause": "refused",
