@@ -18,6 +18,7 @@ from tokend_client.errors import (
     TokendError,
     Unauthenticated,
     Unavailable,
+    Unimplemented,
 )
 from tokend_client.results import Encoding, ImageSpan, ModelInfo, ServerInfo
 
@@ -39,4 +40,5 @@ __all__ = [
     "TokendError",
     "Unauthenticated",
     "Unavailable",
+    "Unimplemented",
 ]

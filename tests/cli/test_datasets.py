@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from tests.serving import TOKEND, Server
 from tests.text.prompts.renderers.template.conversations import assistant, user
-from tests.tokenizer_files import DEMO, reference
+from tests.tokenizer_files import folder, DEMO, reference
 from tokend.cli import main, rows
 
 TEXTS = ["Hello world", "", "Grüße\r\n🦜 \u2028 <eos>", 'a "quoted" } text']
@@ -108,6 +108,11 @@ def test_another_format_or_api_is_named(run):
     assert "line 2 of" in done.stderr and "give --api messages" in done.stderr
     done = run("count", "--chat", "--jsonl", input=b'\n{"messages": [], "temperature": NaN}')
     assert "line 2 of" in done.stderr and "has NaN" in done.stderr
+
+
+def test_no_generation_prompt_is_refused_where_it_would_be_ignored():
+    done = invoke("count", "--no-generation-prompt", "--source", folder("gptoss"), json.dumps(CHAT))
+    assert done.exit_code == 1 and "drop --no-generation-prompt" in done.stderr
 
 
 def test_a_servers_limits_fail_only_the_rows_that_are_over_them():

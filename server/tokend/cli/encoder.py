@@ -40,6 +40,7 @@ class Encoder:
         warn: Callable[[str], None],
     ) -> None:
         self._tokenizer, self._flags, self._warn, self._warnings = tokenizer, flags, warn, 0
+        self._is_harmony: dict[str, bool] = {}
         self.is_chat: bool = flags["chat"]
         self.api: Api | None = flags["api"]
         self.options = options | {"split_special_tokens": flags["split_special_tokens"]}
@@ -71,6 +72,8 @@ class Encoder:
             if self._flags["no_generation_prompt"]:
                 if api != "chat":
                     raise InvalidArgument(f"the {api} API always has one; drop --no-generation-prompt")
+                if self._always_starts_a_turn(body.get("model")):
+                    raise InvalidArgument("Harmony always ends with one; drop --no-generation-prompt")
                 body = body | {"add_generation_prompt": False}
             encoding = self._tokenizer.render(body, api, model, **self.options)
             if self._warnings < _MOST_WARNINGS:
@@ -83,6 +86,15 @@ class Encoder:
         """Otherwise the next input would fail too."""
         names_its_model = self.is_chat and not self._flags["model"]
         return isinstance(error, InvalidArgument) or (names_its_model and isinstance(error, ModelNotFound))
+
+    def _always_starts_a_turn(self, named: str | None) -> bool:
+        """vLLM ignores add_generation_prompt for gpt-oss, and so does the server."""
+        model = self._flags["model"] or named
+        if (key := str(model)) not in self._is_harmony:
+            probe = {"messages": [{"role": "user", "content": "Hi"}], "add_generation_prompt": False}
+            text = self._tokenizer.render(probe | {"model": model}, "chat", None, return_text=True).text
+            self._is_harmony[key] = (text or "").endswith("<|start|>assistant")
+        return self._is_harmony[key]
 
     def _warn_of(self, dropped: list[str], where: str) -> None:
         if dropped:
