@@ -10,7 +10,7 @@ VENV_READY := $(VENV)/.ready
 REFERENCE := .venv-reference
 PROTOC := $(VENV)/protoc
 
-.PHONY: help serve test lint proto client tables demo conformance image-sizes agreement engine-memory bench loadtest soak constraints
+.PHONY: help serve test lint proto client tables demo unicode conformance image-sizes agreement engine-memory bench loadtest soak constraints
 
 help:
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /|/' | awk -F'|' '{printf "make %-16s%s\n", $$1, $$2}'
@@ -42,6 +42,9 @@ tables: $(VENV)/.loadtest ## Rewrite the docs' tables of flags and metrics from 
 
 demo: $(REFERENCE)/.ready ## Retrain the demo tokenizer
 	$(REFERENCE)/bin/python scripts/train_demo.py
+
+unicode: $(REFERENCE)/.ready ## Regenerate the kernel's Unicode tables
+	$(REFERENCE)/bin/python scripts/generate_unicode.py
 
 conformance: $(VENV)/.loadtest ## Compare with the real vLLM, which it installs unless TOKEND_VLLM_ENV names one
 	$(PYTHON) -m conformance $(ARGS)

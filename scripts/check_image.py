@@ -31,7 +31,6 @@ TEXT = "Grüße from a container, 世界!"
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 # The demo model is served without these, so a missing one would not show otherwise.
 OPTIONAL_MODULES = [
-    "fastokens",
     "opentelemetry.sdk.trace",
     "tokend.text.prompts.images.files",
 ]

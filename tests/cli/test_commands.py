@@ -105,7 +105,11 @@ def test_a_terminal_shows_boundaries_and_cannot_be_driven(demo_server):
 def test_the_docs_list_every_flag_and_metric(demo_server):
     docs = Path(__file__).parents[2] / "docs"
     serve = cli.tokend.get_command(click.Context(cli.tokend), "serve")
-    flags = {(option.secondary_opts or option.opts)[0] for option in serve.params if isinstance(option, click.Option)}
+    flags = {
+        (option.secondary_opts or option.opts)[0]
+        for option in serve.params
+        if isinstance(option, click.Option)
+    }
     flags.remove("--help-all")
     assert flags == set(
         re.findall(r"^\| `(--[a-z-]+)", (docs / "configuration.md").read_text(), re.MULTILINE)

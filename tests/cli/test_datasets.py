@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from tests.serving import TOKEND, Server
 from tests.text.prompts.renderers.template.conversations import assistant, user
-from tests.tokenizer_files import folder, DEMO, reference
+from tests.tokenizer_files import DEMO, folder, reference
 from tokend.cli import main, rows
 
 TEXTS = ["Hello world", "", "Grüße\r\n🦜 \u2028 <eos>", 'a "quoted" } text']

@@ -4,12 +4,12 @@ import json
 
 import grpc
 import pytest
-from tokend.cli.named_values import read_aliases, read_max_lengths
 
 from tests.serving import Server, tokend
 from tests.text.loading.test_fingerprint import DEMO_PIN
 from tests.tokenizer_files import edited_copy
 from tests.transport.http.calling import call, post
+from tokend.cli.named_values import read_aliases, read_max_lengths
 from tokend.errors import StartupError
 from tokend_client import FingerprintMismatch, ModelNotFound
 from tokend_client.proto import tokenizer_pb2 as pb
@@ -48,7 +48,10 @@ def test_a_pin_covers_the_model_config(server):
         pin = client.info().models[1].fingerprint
     with server.client(model="base", fingerprint=pin) as client:
         assert client.encode("Hello").ids
-    with server.client(fingerprint=DEMO_PIN, retries=0) as client, pytest.raises(FingerprintMismatch, match=pin):
+    with (
+        server.client(fingerprint=DEMO_PIN, retries=0) as client,
+        pytest.raises(FingerprintMismatch, match=pin),
+    ):
         client.encode("Hello", model="base")
 
 

@@ -6,10 +6,10 @@ from statistics import median
 
 import uvloop
 
-from loadtest.load_generator import closed_loop
 from loadtest.bench.lab import Lab
 from loadtest.bench.report import table
 from loadtest.bench.texts import KB, Fresh
+from loadtest.load_generator import closed_loop
 from tokend_client import AsyncClient, Client
 
 _SEQUENCES, _STEPS, _WARM_STEPS, _UNARY_CALLS, _ROUNDS = 256, 600, 100, 2000, 5

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 import orjson
 
 from tokend.cli.encoder import Encoder
 from tokend.cli.rows import BadRow, Tally, parse_row, read_batches, trimmed
+from tokend.text.backends.ids_json import ids_to_json
 from tokend_client import Encoding, TokendError
 
-_ID = np.dtype(np.uint32)
 _DROPPED = "dropped_messages"
 
 
@@ -98,8 +97,7 @@ class Dataset:
         if self._counts:
             value = b"%d" % len(encoding)
         else:
-            # orjson prints straight from the buffer, with no Python ints.
-            value = orjson.dumps(np.frombuffer(encoding.buffer, _ID), option=orjson.OPT_SERIALIZE_NUMPY)
+            value = ids_to_json(encoding.buffer)
         # A body can ask to be fitted by itself.
         is_unasked = self._encoder.is_chat and encoding.dropped_messages and _DROPPED not in self._further
         for name in [*self._further, _DROPPED] if is_unasked else self._further:

@@ -123,7 +123,9 @@ def trimmed(line: bytes) -> str:
     try:
         return line.decode("utf-8-sig").strip()
     except UnicodeDecodeError as error:
-        raise BadRow(f"the row is not valid UTF-8 at byte {error.start}; save the file as UTF-8, or decompress it") from None
+        raise BadRow(
+            f"the row is not valid UTF-8 at byte {error.start}; save the file as UTF-8, or decompress it"
+        ) from None
 
 
 def parse_row(line: str, *, is_request: bool) -> dict[str, Any]:
