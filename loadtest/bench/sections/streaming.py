@@ -6,6 +6,7 @@ from statistics import median
 
 import uvloop
 
+from loadtest.bench import callers
 from loadtest.bench.lab import Lab
 from loadtest.bench.report import table
 from loadtest.bench.texts import KB, Fresh

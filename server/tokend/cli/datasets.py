@@ -94,10 +94,7 @@ class Dataset:
         )
 
     def _with_result(self, line: bytes, encoding: Encoding) -> bytes:
-        if self._counts:
-            value = b"%d" % len(encoding)
-        else:
-            value = ids_to_json(encoding.buffer)
+        value = b"%d" % len(encoding) if self._counts else ids_to_json(encoding.buffer)
         # A body can ask to be fitted by itself.
         is_unasked = self._encoder.is_chat and encoding.dropped_messages and _DROPPED not in self._further
         for name in [*self._further, _DROPPED] if is_unasked else self._further:

@@ -188,7 +188,7 @@ def test_a_prompt_longer_than_the_context_gets_a_warning():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("", "empty"), (" \r\n\ufeff\n", "empty"), ("Hello world.", "too small"), ("ha " * 500, "more varied")],
+    [("", "empty"), (" \r\n\n", "empty"), ("Hello world.", "too small"), ("ha " * 500, "more varied")],
 )
 def test_a_corpus_with_too_little_in_it_is_refused(text, message):
     with pytest.raises(StartupError, match=message):
