@@ -260,8 +260,15 @@ def _check_within_context(model: Model, field: str, tokens: int | None) -> None:
 
 
 def _spells_out_special_tokens(model: Model) -> bool:
-    """Mistral's own tokenizer, which vLLM then uses, takes "[INST]" in a prompt for plain text."""
-    return model.tokenizer_mode == "mistral"
+    """Mistral's own tokenizer, which vLLM then uses, takes "[INST]" for plain text, and adds only a BOS."""
+    if model.tokenizer_mode != "mistral":
+        return False
+    if (model.prefix_ids, model.suffix_ids) != ((model.special_ids.get("bos_token"),), ()):
+        raise Unimplemented(
+            f"vLLM encodes prompts for the model '{model.name}' with its own code (--tokenizer-mode "
+            "mistral), which adds other special tokens than tokenizer.json does; send this to the engine"
+        )
+    return True
 
 
 def _refuse_other_renderer(model: Model) -> None:
