@@ -130,6 +130,8 @@ class ByteLevel : public FrontEnd {
   void add(Text piece, WordBatch& batch) const {
     if (piece[0] == kTokenMark)
       batch.add_token(load<Id>(&piece[1]));
+    else if (pre_tokenizer_.is_one_short_word(piece))
+      batch.add_padded_word(piece);
     else
       pre_tokenizer_.split(piece, [&](Text word) { batch.add_padded_word(word); });
     batch.end_piece();

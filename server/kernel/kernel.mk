@@ -9,7 +9,8 @@ KERNEL_BUILD := build/kernel
 KERNEL_HEADERS := $(wildcard server/kernel/*.h)
 SANITIZE := -std=c++20 -O1 -g1 -pthread -fno-omit-frame-pointer -fsanitize=address,undefined \
 	-fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
-FUZZ := $(KERNEL_BUILD)/fuzzer -max_len=160 -len_control=0 -artifact_prefix=$(KERNEL_BUILD)/ -print_final_stats=1
+FUZZ := $(KERNEL_BUILD)/fuzzer -max_len=160 -len_control=0 -artifact_prefix=$(KERNEL_BUILD)/ -print_final_stats=1 \
+	-print_funcs=0
 
 .PHONY: fuzz test-sanitized
 
@@ -38,4 +39,5 @@ test-sanitized: | $(VENV_READY) ## Test the kernel under ASan and UBSan
 	export PYTHONPATH=$(KERNEL_BUILD) ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" && \
 	$(PYTHON) -c "from tokend.text.backends.kernel import _native as n; assert '$(KERNEL_BUILD)' in n.__file__" && \
-	$(PYTHON) -m pytest -q --capture=sys tests/text/backends/kernel -k "not gemma and not corpus and not install"
+	$(PYTHON) -m pytest -q --capture=sys tests/text/backends/kernel -k \
+		"not (gemma or gptoss or deepseek4 or corpus or install)"

@@ -18,7 +18,7 @@ class alignas(64) Line {
   // Hashes the size and the first and last eight bytes, with no branch on the size.
   static size_t hash(const char* start, const char* end) {
     size_t size = end - start;
-    const Ends& used = kEnds[std::min<size_t>(size, 9)];
+    const Ends& used = kEnds[uint8_t(size)];
     uint64_t head = load<uint64_t>(start) & used.head, tail = load<uint64_t>(end - 8) & used.tail;
     return (head + size + std::rotr(tail, 27)) * 0x9E3779B97F4A7C15 >> 34;
   }
@@ -31,7 +31,7 @@ class alignas(64) Line {
     };
     return size_t(std::countr_one(same(0) | same(16) << 16)) >= size;
 #else
-    uint64_t differs = (load<uint64_t>(start) ^ load<uint64_t>(key_)) & kEnds[std::min<size_t>(size, 9)].head;
+    uint64_t differs = (load<uint64_t>(start) ^ load<uint64_t>(key_)) & kEnds[uint8_t(size)].head;
     return !differs && (size <= 8 || !std::memcmp(start + 8, key_ + 8, size - 8));
 #endif
   }
@@ -40,9 +40,9 @@ class alignas(64) Line {
   // These do the same jobs in half the instructions.
   [[TOKEND_AVX2]] static size_t hash_avx2(const char* start, const char* end) {
     size_t size = end - start;
-    uint64_t head = _bzhi_u64(load<uint64_t>(start), 8 * size),
-             tail = load<uint64_t>(end - 8) & -uint64_t(size > 8);
-    return _mm_crc32_u64(_mm_crc32_u64(8 * size, head), tail);
+    const Ends& used = kEnds[uint8_t(size)];
+    return _mm_crc32_u64(_mm_crc32_u64(size, load<uint64_t>(start) & used.head),
+                         load<uint64_t>(end - 8) & used.tail);
   }
 
   [[TOKEND_AVX2]] bool holds_avx2(const char* start, size_t size) const {
@@ -77,11 +77,11 @@ class alignas(64) Line {
     uint64_t head, tail;
   };
 
-  // By size: the bytes of the first and the last machine word that belong to the piece.
+  // By the low byte of the size: the bytes of the first and the last machine word that belong to the piece.
   static constexpr auto kEnds = [] {
-    std::array<Ends, 10> ends{};
+    std::array<Ends, 256> ends{};
     for (size_t size = 1; size <= 8; ++size) ends[size] = {~0ull >> (64 - 8 * size), 0};
-    ends[9] = {~0ull, ~0ull};
+    std::fill(ends.begin() + 9, ends.end(), Ends{~0ull, ~0ull});
     return ends;
   }();
 

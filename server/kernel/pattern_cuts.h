@@ -30,9 +30,12 @@ class PatternCuts {
     cuts_before_[kSign] = cuts_before_[kSlash] = cuts_before_[kApostrophe] = bit(kDigit) | blanks;
     cuts_before_[kLineEnd] = bit(kAlpha) | bit(kDigit) | (symbols & ~(o200k ? bit(kSlash) : 0));
     for (Kind kind : {kAlpha, kDigit, kSign}) cuts_before_[kind + kInside] = cuts_before_[kind];
+    cuts_before_[kSmall] = cuts_before_[kCapital] = cuts_before_[kAlpha];
+    splits_at_capitals_ = o200k;
     ends_spaces_ = bit(kAlpha) | symbols | (digits_first ? 0 : bit(kDigit));
 
     for (char32_t code = 0; code < 128; ++code) ascii_[code] = kind_of(code);
+    std::fill_n(ascii_ + 'a', 26, kSmall), std::fill_n(ascii_ + 'A', 26, kCapital);
     ascii_[' '] = kSpaceBar, ascii_['/'] = kSlash, ascii_['\''] = kApostrophe;
     for (char blank : {'\t', '\v', '\f'}) ascii_[size_t(blank)] = kTab;
     ascii_['\n'] = ascii_['\r'] = gpt2 ? kTab : kLineEnd;
@@ -60,9 +63,10 @@ class PatternCuts {
  private:
   // The kind of a character's first byte. The other bytes of the first three kinds add kInside.
   enum Kind : uint8_t { kUnknown, kAlpha, kDigit, kSign, kSlash, kApostrophe, kSpaceBar, kTab, kLineEnd };
-  static constexpr uint8_t kInside = 8;
+  // ASCII letters have kinds of their own, and count as kAlpha.
+  static constexpr uint8_t kInside = 8, kSmall = 12, kCapital = 13;
   using Kinds = uint8_t;
-  static constexpr Kinds kBits[16] = {0, 1, 2, 4, 8, 16, 32, 64, 128};
+  static constexpr Kinds kBits[16] = {0, 1, 2, 4, 8, 16, 32, 64, 128, 0, 0, 0, 1, 1};
   static constexpr Kinds bit(uint8_t kind) { return kBits[kind]; }
 
   // One symbol may begin a word. But after a space or another symbol it is taken, and the word starts anew.
@@ -70,13 +74,20 @@ class PatternCuts {
   static constexpr Kinds kTaken = kBits[kSign] | kBits[kSlash] | kBits[kApostrophe],
                          kTakes = kBits[kSign] | kBits[kApostrophe] | kBits[kSpaceBar],
                          kBlanks = kBits[kSpaceBar] | kBits[kTab];
+  // In o200k, a capital after a small letter starts a word, and so does an apostrophe. But either
+  // may be part of a contraction, such as 'lL, unless the byte beside it is known to be one of these.
+  static constexpr Kinds kNotApostrophe = Kinds(~kBits[kApostrophe]), kNotAlpha = Kinds(~kBits[kAlpha]);
 
   // The rules. The vector code below says the same.
   bool cuts_at(const uint8_t* kind) const {
     bool by_pair = cuts_before_[kind[-1]] & bit(kind[0]);
     bool at_last_space = bool(bit(kind[0]) & kBlanks) & bool(bit(kind[1]) & ends_spaces_);
-    bool after_symbols = bool(bit(kind[-2]) & kTakes) & bool(bit(kind[-1]) & kTaken) & (kind[0] == kAlpha);
-    return by_pair | at_last_space | after_symbols;
+    bool after_symbols =
+        bool(bit(kind[-2]) & kTakes) & bool(bit(kind[-1]) & kTaken) & (bit(kind[0]) == bit(kAlpha));
+    if (!splits_at_capitals_) return by_pair | at_last_space | after_symbols;
+    bool at_capital = bool(bit(kind[-2]) & kNotApostrophe) & (kind[0] == kCapital);
+    bool at_quote = (kind[0] == kApostrophe) & bool(bit(kind[1]) & kNotAlpha);
+    return by_pair | at_last_space | after_symbols | ((kind[-1] == kSmall) & (at_capital | at_quote));
   }
 
   Kind kind_of(char32_t code) const {
@@ -120,16 +131,24 @@ class PatternCuts {
       uint64_t cuts = 0;
       for (int half = 0; half < 64; half += 32) {
         const uint8_t* kind = kinds + base + half;
-        __m256i left = load_32(kind - 1), right = look_up_32(kBits, load_32(kind));
+        __m256i left = load_32(kind - 1), here = load_32(kind), right = look_up_32(kBits, here);
+        __m256i before = look_up_32(kBits, load_32(kind - 2)), next = look_up_32(kBits, load_32(kind + 1));
         __m256i by_pair = look_up_32(cuts_before_, left) & right;
         // The lesser of two bytes is zero if either is.
-        __m256i at_last_space = _mm256_min_epu8(right & _mm256_set1_epi8(kBlanks),
-                                                look_up_32(kBits, load_32(kind + 1)) & ends_spaces);
+        __m256i at_last_space = _mm256_min_epu8(right & _mm256_set1_epi8(kBlanks), next & ends_spaces);
         __m256i after_symbols =
-            _mm256_min_epu8(_mm256_min_epu8(look_up_32(kBits, load_32(kind - 2)) & _mm256_set1_epi8(kTakes),
+            _mm256_min_epu8(_mm256_min_epu8(before & _mm256_set1_epi8(kTakes),
                                             look_up_32(kBits, left) & _mm256_set1_epi8(kTaken)),
                             right & _mm256_set1_epi8(bit(kAlpha)));
-        __m256i none = _mm256_cmpeq_epi8(by_pair | at_last_space | after_symbols, _mm256_setzero_si256());
+        __m256i any = by_pair | at_last_space | after_symbols;
+        if (splits_at_capitals_) {
+          __m256i at_capital =
+              before & _mm256_set1_epi8(kNotApostrophe) & _mm256_cmpeq_epi8(here, _mm256_set1_epi8(kCapital));
+          __m256i at_quote =
+              next & _mm256_set1_epi8(kNotAlpha) & _mm256_cmpeq_epi8(here, _mm256_set1_epi8(kApostrophe));
+          any |= _mm256_cmpeq_epi8(left, _mm256_set1_epi8(kSmall)) & (at_capital | at_quote);
+        }
+        __m256i none = _mm256_cmpeq_epi8(any, _mm256_setzero_si256());
         cuts |= top_bits_32(none) << half;
       }
       out = write_offsets_avx2(~cuts, base, out);
@@ -154,20 +173,28 @@ class PatternCuts {
     }
     std::memset(kinds + size, kUnknown, kMargin);
 
-    const __m512i ends_spaces = _mm512_set1_epi8(ends_spaces_);
+    const Kinds ends_spaces = ends_spaces_;
+    const bool splits_at_capitals = splits_at_capitals_;
     uint16_t* out = offsets;
     for (size_t base = 1; base < size; base += 64) {
       const uint8_t* kind = kinds + base;
-      __m512i right = look_up_64(kBits, kind);
-      uint64_t by_pair = _mm512_test_epi8_mask(look_up_64(cuts_before_, kind - 1), right);
-      uint64_t at_last_space = _mm512_test_epi8_mask(right, _mm512_set1_epi8(kBlanks)) &
-                               _mm512_test_epi8_mask(look_up_64(kBits, kind + 1), ends_spaces);
-      uint64_t after_symbols = _mm512_test_epi8_mask(look_up_64(kBits, kind - 2), _mm512_set1_epi8(kTakes)) &
-                               _mm512_test_epi8_mask(look_up_64(kBits, kind - 1), _mm512_set1_epi8(kTaken)) &
-                               _mm512_test_epi8_mask(right, _mm512_set1_epi8(bit(kAlpha)));
-      out = write_offsets_avx512(by_pair | at_last_space | after_symbols, base, out);
+      uint64_t cuts = _mm512_test_epi8_mask(look_up_64(cuts_before_, kind - 1), look_up_64(kBits, kind));
+      cuts |= are_among(kind, kBlanks) & are_among(kind + 1, ends_spaces);
+      cuts |= are_among(kind - 2, kTakes) & are_among(kind - 1, kTaken) & are_among(kind, bit(kAlpha));
+      if (splits_at_capitals)
+        cuts |= are(kind - 1, kSmall) & ((are_among(kind - 2, kNotApostrophe) & are(kind, kCapital)) |
+                                         (are(kind, kApostrophe) & are_among(kind + 1, kNotAlpha)));
+      out = write_offsets_avx512(cuts, base, out);
     }
     return out - offsets;
+  }
+
+  [[TOKEND_AVX512]] static uint64_t are(const uint8_t* kinds, uint8_t wanted) {
+    return _mm512_cmpeq_epi8_mask(_mm512_loadu_si512(kinds), _mm512_set1_epi8(wanted));
+  }
+
+  [[TOKEND_AVX512]] static uint64_t are_among(const uint8_t* kinds, Kinds wanted) {
+    return _mm512_test_epi8_mask(look_up_64(kBits, kinds), _mm512_set1_epi8(wanted));
   }
 
   [[TOKEND_AVX512]] static __m512i look_up_64(const uint8_t* sixteen, const uint8_t* indices) {
@@ -181,7 +208,8 @@ class PatternCuts {
   Simd simd_;
   uint8_t ascii_[128], ascii_steps_[128];  // The kind of each ASCII character, and that less the row above.
   Kinds cuts_before_[16] = {};             // By the kind on the left.
-  Kinds ends_spaces_;                      // A run of spaces gives its last one to these.
+  bool splits_at_capitals_;
+  Kinds ends_spaces_;  // A run of spaces gives its last one to these.
 };
 
 }  // namespace tokend

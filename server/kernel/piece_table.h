@@ -15,11 +15,11 @@ class PieceTable {
         records_(kPadding + 3 * pieces + bytes / sizeof(Id)) {}
 
   static uint64_t hash(Text text) {
-    uint64_t state = text.size();
+    uint64_t state = text.size() << 56;
     for (; text.size() > 16; text.remove_prefix(16))
-      state = mix(mix(state ^ load<uint64_t>(&text[0])) ^ load<uint64_t>(&text[8]));
+      state = mix(state, load<uint64_t>(&text[0]), load<uint64_t>(&text[8]));
     auto [low, high] = first_bytes(text.data(), text.size());
-    return mix(mix(state * 0x9E3779B97F4A7C15 ^ low) ^ high);
+    return mix(state, low, high);
   }
 
   // A lookup waits for memory twice. Calling each of these on a whole batch first overlaps the waits.
@@ -112,8 +112,9 @@ class PieceTable {
     return {load<uint64_t>(at) & load<uint64_t>(mask), load<uint64_t>(at + 8) & load<uint64_t>(mask + 8)};
   }
 
-  static uint64_t mix(uint64_t value) {
-    __uint128_t product = __uint128_t(value ^ 0x243F6A8885A308D3) * 0x9E3779B97F4A7C15;
+  // No UTF-8 has the byte 0xF9 or 0xFB, so no text cancels a constant and zeroes the product.
+  static uint64_t mix(uint64_t state, uint64_t low, uint64_t high) {
+    __uint128_t product = __uint128_t(state ^ low ^ 0x9E37F9B97F4A7C15) * (high ^ 0xA43F6A88FBA308D3);
     return uint64_t(product) ^ uint64_t(product >> 64);
   }
   size_t index(uint64_t hash, size_t probe) const { return (hash + probe) & (buckets_.size() - 1); }

@@ -15,7 +15,23 @@ class PreTokenizer {
       : pattern_(pattern),
         letters_(pattern == Pattern::kQwen35 ? kLetter | kMark : kLetter),
         symbols_((kSymbol | kOther | kMark) & ~letters_),
-        most_digits_(pattern == Pattern::kLlama3 || pattern == Pattern::kO200k ? 3 : 1) {}
+        most_digits_(pattern == Pattern::kLlama3 || pattern == Pattern::kO200k ? 3 : 1),
+        splits_at_capitals_(pattern == Pattern::kO200k || pattern == Pattern::kTekken) {
+    bool gpt2 = pattern == Pattern::kGpt2 || pattern == Pattern::kDigitsThenGpt2;
+    for (char32_t code = 0; code < 128; ++code)
+      leads_word_[code] = code == ' ' || (!gpt2 && code != '\'' && unicode_[code] & kSymbol);
+  }
+
+  // A shortcut past `split` for most pieces: true for ASCII letters, perhaps after a character that joins
+  // them. The piece must be padded.
+  bool is_one_short_word(Text piece) const {
+    Bytes bytes = load<Bytes>(piece.data());
+    uint32_t start = leads_word_[uint8_t(piece[0])],
+             all = ((1 << std::min<size_t>(piece.size(), 17)) - 1) >> start;
+    uint32_t lower = top_bits((bytes >= 'a') & (bytes <= 'z')) >> start & all;
+    uint32_t upper = top_bits((bytes >= 'A') & (bytes <= 'Z')) >> start & all;
+    return !(((lower | upper) ^ all) | (upper & lower << 1 & -splits_at_capitals_));
+  }
 
   // Calls `on_word` for each pre-token of a valid text.
   void split(Text text, auto on_word) const {
@@ -204,6 +220,7 @@ class PreTokenizer {
   Pattern pattern_;
   Traits letters_, symbols_;
   size_t most_digits_;
+  bool splits_at_capitals_, leads_word_[256] = {};
 };
 
 }  // namespace tokend

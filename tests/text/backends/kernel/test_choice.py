@@ -1,6 +1,7 @@
 """The kernel serves only what it implements exactly."""
 
 import dataclasses
+import json
 import random
 import sys
 
@@ -133,6 +134,24 @@ def test_a_pattern_may_be_spelled_as_what_to_keep(pattern, old_library):
     assert_same_ids(kernel, old_library.load(spec), texts, flags=[(False, False)])
 
 
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        *((name, {}) for name in ("Cohere", "GPT2", "GPTNeoX", "Qwen2", "Qwen3_5", "Roberta")),
+        *((name, {"add_prefix_space": True}) for name in ("GPT2", "GPTNeoX", "Roberta")),
+    ],
+)
+def test_the_pipelines_that_transformers_rebuilds_get_the_kernel(name, config, tmp_path):
+    (tmp_path / "tokenizer.json").write_text(json.dumps(byte_level_json("Llama 3", [("Ġ", "a")])))
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps(config | {"tokenizer_class": f"{name}Tokenizer"})
+    )
+    loaded = load_model(str(tmp_path))
+    assert (loaded.tokenizer_class, loaded.backend.name) == (f"{name}Tokenizer", "kernel"), (
+        loaded.backend_reason
+    )
+
+
 def test_the_probe_does_not_hold_the_kernel_to_what_engines_do_otherwise():
     kernel, _ = backends(byte_level_json(added=[("<r>", ["rstrip"]), ("\n", [])]))
     assert list(map(kernel.token, view_ids(encode(kernel, ["<r> \na"])[0]))) == ["<r>", "\n", "a"]
@@ -167,13 +186,13 @@ def test_the_probe_catches_a_kernel_that_differs(mistake, found_in):
     "damage",
     [
         *(
-            {"vocab": json}
-            for json in (b"", b"[]", b'{"a":', b'{"a":-1}', b'{"a":4294967295}', b'{"\xff":0}')
+            {"vocab": text}
+            for text in (b"", b"[]", b'{"a":', b'{"a":-1}', b'{"a":4294967295}', b'{"\xff":0}')
         ),
-        *({"vocab": json} for json in (b'{"a":99999999999}', b'{"a":0,"a":1}', rb'{"\ud800":0}', rb'{"\u12')),
+        *({"vocab": text} for text in (b'{"a":99999999999}', b'{"a":0,"a":1}', rb'{"\ud800":0}', rb'{"\u12')),
         *(
-            {"merges": json}
-            for json in (b"", b'["ab"]', b'["a b c"]', b'[["a"]]', b'[["a","z"]]', b'["b a"]')
+            {"merges": text}
+            for text in (b"", b'["ab"]', b'["a b c"]', b'[["a"]]', b'[["a","z"]]', b'["b a"]')
         ),
         {"byte_fallback": True},
     ],

@@ -27,9 +27,11 @@ class KernelBackend:
             raise Unsupported(str(error)) from None
         self.vocab_size = self._kernel.vocab_size
         # A text with no cut in it is held as symbols and as tokens. NFC may first triple its length.
-        self._memory_per_byte = 58 if config.nfc else 19
+        self._memory_per_byte = 45 if config.nfc else 18
         # Where a token ends inside a character, the text is copied to put U+FFFD there.
-        self._memory_per_id = (2 if config.pattern is None else 7) * config.longest_token + 16
+        self._memory_per_id = (
+            3 * config.longest_token + 64 if config.pattern else 2 * config.longest_token + 16
+        )
 
     def memory_to_encode(self, size: int) -> int:
         return self._memory_per_byte * size
