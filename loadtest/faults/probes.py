@@ -55,7 +55,8 @@ def require_nothing_held(
 
 def require_unharmed(trial: Trial, server: Server) -> None:
     trial.count("Workers lost", server.metric("tokend_worker_restarts_total"), most=0)
-    trial.count("Errors in the log", sum(line["level"] == "error" for line in server.logs), most=0)
+    errors = [line for line in server.logs if line["level"] == "error"]
+    trial.require("No error is logged", not errors, f"({len(errors)}, such as {errors[:1]})")
 
 
 def read_counters(server: Server) -> dict[str, float]:
