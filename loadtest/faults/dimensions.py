@@ -21,6 +21,8 @@ _LIMITS = Limits()
 _BYTES = _LIMITS.max_request_bytes * 9 // 10
 _ITEMS, _MESSAGES = _LIMITS.max_batch_items, _LIMITS.max_chat_messages - 2
 _VALUES, _IDS = _LIMITS.max_json_values * 9 // 10, _LIMITS.max_decode_ids
+# Of one JSON object.
+_KEYS = 1 << 17
 _MESSAGES_API, _RESPONSES_API = "/v1/messages/render", "/v1/responses/render"
 # A token in any vocabulary, and Gemma 4's for the first byte of a longer character.
 _ID, _LEAD_BYTE = 1000, 464
@@ -138,7 +140,7 @@ DIMENSIONS = {
     "Prompts with offsets": _body(
         COMPLETIONS, _ITEMS, lambda n: {"prompt": [_prose(100)] * n, "return_token_offsets": True}
     ),
-    "A prompt of ids": _body(COMPLETIONS, _BYTES // 5, lambda n: {"prompt": [_ID] * n}),
+    "A prompt of ids": _body(COMPLETIONS, _IDS, lambda n: {"prompt": [_ID] * n}),
     "An ignored field": _body(COMPLETIONS, _BYTES // 3, lambda n: {"prompt": "Hi", "other": [[]] * n}),
     "A batch": _message("EncodeBatch", _ITEMS, lambda n: {"texts": [_prose(1700).encode()] * n}),
     "Requests in a stream's message": _message(
@@ -146,7 +148,7 @@ DIMENSIONS = {
         _ITEMS,
         lambda n: {"requests": [{"tag": tag, "encode": b"\x0a\x02Hi"} for tag in range(n)]},
     ),
-    "Ids to detokenize": _body("/detokenize", min(_IDS, _BYTES // 5), lambda n: {"tokens": [_ID] * n}),
+    "Ids to detokenize": _body("/detokenize", _IDS, lambda n: {"tokens": [_ID] * n}),
     "Ids to decode": _message("Decode", _IDS, lambda n: {"ids": _ids(n)}),
     "Byte-level ids to decode": _message("Decode", _IDS, lambda n: {"ids": _ids(n)}, "qwen3vl"),
     "Broken characters to decode": _message("Decode", _IDS, lambda n: {"ids": _ids(n, _LEAD_BYTE)}, "gemma4"),
@@ -177,7 +179,7 @@ DIMENSIONS = {
     "A tool loop": _chat(_MESSAGES, lambda n: {"messages": _tool_loop(n)}, *_BOTH),
     "Tools": _chat(_VALUES // 16, lambda n: {"tools": [tool(f"f{i}") for i in range(n)]}, *_BOTH),
     "A tool's properties": _chat(
-        _VALUES // 4, lambda n: {"tools": [tool(**{f"p{i}": {"type": "string"} for i in range(n)})]}, *_BOTH
+        _KEYS, lambda n: {"tools": [tool(**{f"p{i}": {"type": "string"} for i in range(n)})]}, *_BOTH
     ),
     "A tool's choices": _chat(
         _VALUES, lambda n: {"tools": [tool(a={"type": "string", "enum": ["."] * n})]}, *_BOTH
@@ -189,9 +191,7 @@ DIMENSIONS = {
     "A tool's depth": _chat(
         _LIMITS.max_json_depth // 2 - 5, lambda n: {"tools": [tool(a=_nested(n))]}, *_BOTH
     ),
-    "Template arguments": _chat(
-        _VALUES // 2, lambda n: {"chat_template_kwargs": {f"k{i}": i for i in range(n)}}
-    ),
+    "Template arguments": _chat(_KEYS, lambda n: {"chat_template_kwargs": {f"k{i}": i for i in range(n)}}),
     "Documents": _chat(_VALUES // 5, lambda n: {"documents": [{"title": "a", "text": "b"}] * n}),
     "Images": _chat(_LIMITS.max_images, lambda n: {"messages": [user([costly.png()] * n)]}, *_FAMILIES),
     "An image's bytes": _chat(

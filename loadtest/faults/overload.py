@@ -12,7 +12,7 @@ from harness.server import Server
 from loadtest.cases import TextCase
 from loadtest.faults import probes
 from loadtest.faults.bystander import WRONG, Bystander, plainly
-from loadtest.faults.plain_clients import OK
+from loadtest.faults.plain_clients import OK, TIMEOUT
 from loadtest.faults.trial import MIB, Trial, percentile
 from loadtest.load_generator import closed_loop, even_gaps, for_seconds, open_loop
 from tokend_client import AsyncClient, Overloaded, TokendError
@@ -87,7 +87,7 @@ async def _exceed_capacity(
     trial: Trial, server: Server, cases: list[TextCase], callers: int, seconds: int, cpu_share: float = 1
 ) -> tuple[_Phase, list[_Phase]]:
     """Finds the capacity, offers three times as much, and then half. Gives the overload, and every phase."""
-    async with AsyncClient(server.address, coalesce=False) as client:
+    async with AsyncClient(server.address, coalesce=False, timeout=TIMEOUT) as client:
         phases, step = [await _Phase(client, cases).closed(1, 0.2)], 3 if trial.long else 0.5
         with probes.throttled(server.worker_pids()[0], cpu_share):
             # Callers that wait for replies leave a throttled worker idle, and its batches small. So they

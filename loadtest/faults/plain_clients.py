@@ -18,7 +18,7 @@ SERVICE = "/tokend.v1.Tokenizer/"
 COMPLETIONS, CHAT = "/v1/completions/render", "/v1/chat/completions/render"
 OK = "OK"
 TIMEOUT = 120
-_LIMIT = re.compile(rb"--max-|limit|send fewer")
+_LIMIT = re.compile(rb"--max-|over \d")
 APIS = {
     COMPLETIONS: wire.API_COMPLETIONS,
     CHAT: wire.API_CHAT,

@@ -19,13 +19,18 @@ _HELD_GAUGES = (
     "tokend_open_streams",
     "tokend_open_sequences",
 )
+# A pause pays for the CPU time used since the last, so the share holds however late either is scheduled.
 # It ends, with its target running, when its input closes.
 _THROTTLE = """
-import os, select, signal, sys, time
+import ctypes, os, select, signal, sys, time
 pid, share, period = int(sys.argv[1]), float(sys.argv[2]), 0.05
+ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock := ctypes.c_int()))
+paid = time.clock_gettime(clock.value)
 while not select.select([0], [], [], period * share)[0]:
     os.kill(pid, signal.SIGSTOP)
-    time.sleep(period * (1 - share))
+    used = time.clock_gettime(clock.value) - paid
+    paid += used
+    time.sleep(used * (1 - share) / share)
     os.kill(pid, signal.SIGCONT)
 """
 
