@@ -102,6 +102,10 @@ class Unauthenticated(RequestError):
     status = Status.UNAUTHENTICATED
 
 
+class TooSlow(BaseException):
+    """Work that was tried on the event loop has to go to a thread. No `except Exception` may stop it."""
+
+
 def checked(result: T | RequestError) -> T:
     """One item's result from a batch, or its error raised."""
     if isinstance(result, RequestError):

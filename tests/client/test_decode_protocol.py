@@ -10,7 +10,7 @@ import pytest
 from tests.client.simulation import CANCELLED, Simulation, rpc_error
 from tests.tokenizer_files import model, reference
 from tokend.errors import RequestError
-from tokend.scheduling.call import Caller
+from tokend.scheduling.call import Call, Caller
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.service import Catalog, Service
 from tokend.scheduling.worker_table import WorkerTable
@@ -40,7 +40,7 @@ class Server:
     def __init__(self):
         service = Service(catalog(), 0)
         self._caller, self.open = Caller(service.admission), set()
-        self._stream = DecodeStream(service, self._caller.open("DecodeStream", {}), None)
+        self._stream = DecodeStream(service, Call(self._caller, "DecodeStream", {}), None)
 
     async def serve(self, requests):
         if not requests:

@@ -6,7 +6,7 @@ import threading
 
 from tokend.scheduling.admission import Admission
 from tokend.scheduling.batcher import Batcher
-from tokend.scheduling.call import Caller
+from tokend.scheduling.call import Call, Caller
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.worker_table import WorkerTable
 from tokend.scheduling.working_memory import WorkingMemory
@@ -19,7 +19,7 @@ LONG = 100_000
 class Upper:
     """Blocks on the item "hold" until released, and breaks on "break"."""
 
-    cost_per_byte = math.inf
+    cost_per_byte = inline_cost_per_byte = math.inf
 
     def __init__(self):
         self.batches, self.threads = [], set()
@@ -56,7 +56,7 @@ class Rig:
     def submit(self, item, size=10, options=None, timeout=None, caller=None):
         """A future of the results or the error, with the call as its `call`."""
         outcome = _Outcome()
-        call = outcome.call = (caller or self.caller).open("Upper", {}, outcome.set_result)
+        call = outcome.call = Call((caller or self.caller), "Upper", {}, outcome.set_result)
         if timeout is not None:
             call.expire_after(timeout)
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.scheduling.rig import LONG, Rig
 from tokend.errors import Cancelled, Expired, RequestError
-from tokend.scheduling.call import Caller
+from tokend.scheduling.call import Call, Caller
 from tokend.scheduling.limits import MIB, Limits
 from tokend.scheduling.working_memory import WorkingMemory
 
@@ -32,7 +32,7 @@ async def test_any_interleaving(seed):
 
     def start(name):
         outcomes[name], size = [], rng.choice([10, 10, LONG, 4 * LONG, MIB, 2 * MIB])
-        call = calls[name] = rng.choice(callers).open("Upper", {}, outcomes[name].append)
+        call = calls[name] = Call(rng.choice(callers), "Upper", {}, outcomes[name].append)
         if rng.random() < 0.3:
             call.expire_after(rng.choice([0, 0.001, 0.01]))
         try:
@@ -76,8 +76,8 @@ async def test_thousands_of_calls_end_over_several_turns():
     rig, ended = Rig(), []
     leaving = Caller(rig.admission)
     for _ in range(2000):
-        leaving.open("Upper", {}, ended.append)
-        rig.caller.open("Upper", {}, ended.append).expire_after(0)
+        Call(leaving, "Upper", {}, ended.append)
+        Call(rig.caller, "Upper", {}, ended.append).expire_after(0)
     leaving.close()
     assert 0 < len(ended) < 2000
     async with asyncio.timeout(30):
@@ -105,7 +105,7 @@ async def test_cancelling_at_the_deadline_counts_as_the_deadline():
 async def test_a_request_that_is_alone_fits_though_it_is_held_twice():
     rig = Rig(Limits(max_inflight_bytes=MIB))
     outcome = asyncio.Future()
-    call = rig.caller.open("Upper", {}, outcome.set_result)
+    call = Call(rig.caller, "Upper", {}, outcome.set_result)
     call.receive(MIB - 1000)
 
     async def handle():

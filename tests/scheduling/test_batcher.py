@@ -12,7 +12,7 @@ from tests.scheduling.rig import LONG, Rig, Upper
 from tokend.errors import Cancelled, Expired, OverLimit, Overloaded, RequestError
 from tokend.scheduling.batch import Job
 from tokend.scheduling.batcher import ITEM_BYTES
-from tokend.scheduling.call import Caller
+from tokend.scheduling.call import Call, Caller
 from tokend.scheduling.fair_queue import FairQueue
 from tokend.scheduling.limits import MIB, Limits
 from tokend.scheduling.worker_table import WorkerTable
@@ -94,9 +94,9 @@ async def test_a_full_lane_refuses_at_once_and_recovers(limits, flag):
 async def test_a_full_lane_refuses_its_heaviest_caller_before_the_upload():
     rig = Rig(Limits(max_queue_bytes=3 * LONG))
     held, queued = await rig.hold(LONG), rig.submit("queued", 5 * LONG // 2)
-    with pytest.raises(Overloaded, match="--max-queue-bytes"), rig.caller.open("Upper", {}) as call:
+    with pytest.raises(Overloaded, match="--max-queue-bytes"), Call(rig.caller, "Upper", {}) as call:
         call.expect(LONG)
-    with Caller(rig.admission).open("Upper", {}) as call:
+    with Call(Caller(rig.admission), "Upper", {}) as call:
         call.expect(LONG)
     assert await rig.release(held, queued) == [["HOLD"], ["QUEUED"]] and rig.budget.held == 0
 

@@ -5,11 +5,14 @@ from collections.abc import Callable, Generator, Hashable, Sequence
 from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
-from tokend.errors import RequestError
+from tokend.errors import RequestError, TooSlow
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+
+# As `threads`: the work is on the event loop, and raises TooSlow if it turns out not to be brief.
+ON_LOOP = 0
 
 
 class Operation(Protocol[Result]):
@@ -17,6 +20,8 @@ class Operation(Protocol[Result]):
 
     # How long a byte takes, relative to the kernel; infinite if there is no telling.
     cost_per_byte: float
+    # The same on the event loop, where work with no telling may be tried under a tight limit: see ON_LOOP.
+    inline_cost_per_byte: float
 
     def memory(self, size: int, options: Any) -> int:
         """The most working memory that `size` bytes of items can take."""
@@ -43,8 +48,6 @@ class Job(Generic[Result]):
         "withdraw",
     )  # fmt: skip
 
-    withdraw: Callable[["Job[Result]"], None]
-
     def __init__(
         self, kind: Kind[Result], items: Sequence[Any], size: int, caller: Hashable, deadline: float
     ) -> None:
@@ -56,6 +59,8 @@ class Job(Generic[Result]):
         self.deadline = deadline
         self.queued_at = monotonic()
         self.memory = 0
+        # Takes it out of its queue, if it is in one.
+        self.withdraw: Callable[[Job[Result]], None] | None = None
         self.outcome: Sequence[Result] | RequestError | None = None
         self._on_done: Callable[[Job[Result]], None] | None = None
 
@@ -78,59 +83,62 @@ class Job(Generic[Result]):
 
     def cancel(self) -> None:
         self._on_done = None
-        self.withdraw(self)
+        if self.withdraw is not None:
+            self.withdraw(self)
 
 
 class Batch:
     """Only `run` may happen off the event loop."""
 
-    __slots__ = ("_items", "_jobs", "_results", "cost", "count", "memory", "seconds", "size", "started")
+    __slots__ = ("_outcomes", "count", "jobs", "memory", "seconds", "size", "started")
 
     # Set by `run`.
     started: float
     seconds: float
 
-    def __init__(self) -> None:
-        self._jobs: dict[Kind[Any], list[Job[Any]]] = {}
-        self._items: list[list[Any]] = []
-        self._results: list[Sequence[Any]] = []
-        self.count = self.size = self.memory = 0
-        # In bytes of the kernel's work.
-        self.cost = 0.0
+    def __init__(self, jobs: list[Job[Any]]) -> None:
+        self.jobs, self.count = jobs, len(jobs)
+        # Of the jobs that come through `add`.
+        self.size = self.memory = 0
+        self._outcomes: list[tuple[Kind[Any], list[Job[Any]], list[Any], Sequence[Any]]] = []
 
     def add(self, job: Job[Any]) -> None:
-        self._jobs.setdefault(job.kind, []).append(job)
+        self.jobs.append(job)
         self.count += 1
         self.size += job.size
         self.memory += job.memory
-        self.cost += job.size * job.kind[0].cost_per_byte
 
-    def run(self, threads: int) -> float:
-        """Gives the seconds that it took, and never raises."""
+    def run(self, threads: int) -> None:
+        """Raises nothing but TooSlow, and that only ON_LOOP."""
         self.started = started = monotonic()
-        for kind, jobs in self._jobs.items():
-            self._items.append(items := [item for job in jobs for item in job.items])
-            self._results.append(_results(kind, items, threads))
-        self.seconds = seconds = monotonic() - started
-        return seconds
+        by_kind: dict[Kind[Any], list[Job[Any]]] = {}
+        last: Kind[Any] | None = None
+        for job in self.jobs:
+            if job.kind != last:  # Neighbours are mostly alike, and comparing is cheaper than hashing.
+                alike = by_kind.setdefault(last := job.kind, [])
+            alike.append(job)
+        for kind, jobs in by_kind.items():
+            items = [item for job in jobs for item in job.items]
+            self._outcomes.append((kind, jobs, items, _results(kind, items, threads)))
+        self.seconds = monotonic() - started
 
     def answer(self) -> None:
-        for (kind, jobs), items, results in zip(self._jobs.items(), self._items, self._results, strict=True):
+        for kind, jobs, items, results in self._outcomes:
             kind[0].record(items, results)
             start = 0
             for job in jobs:
-                end = start + len(job.items)
-                job.finish(results[start:end], self)
-                start = end
+                job.finish(results[start : (start := start + len(job.items))], self)
 
 
 def _results(kind: Kind[Any], items: list[Any], threads: int) -> Sequence[Any]:
     operation, options = kind
     try:
         return operation.run(items, options, threads)
+    except TooSlow:
+        raise
     except BaseException:  # A panic in the library is no Exception, and a lane must outlive it.
         if len(items) == 1:
             logger.exception("the backend failed")
             return [RequestError("the backend failed on this input, which is a fault in tokend; see its log")]
     # Whatever broke, only the item that broke it should fail.
-    return [_results(kind, [item], 1)[0] for item in items]
+    return [_results(kind, [item], min(threads, 1))[0] for item in items]

@@ -15,7 +15,7 @@ from tokend.errors import RequestError, checked
 from tokend.scheduling.admission import Admission
 from tokend.scheduling.batch import Batch, Job, Operation, Result
 from tokend.scheduling.call import Call, as_request_error
-from tokend.scheduling.lane import Lane
+from tokend.scheduling.lane import Lane, ShortLane
 from tokend.scheduling.lane_thread import Watchdog
 from tokend.scheduling.limits import Tuning
 from tokend.scheduling.worker_table import WorkerTable
@@ -47,7 +47,7 @@ class Batcher:
         self._memory = memory
         self._short_bytes = tuning.short_bytes + ITEM_BYTES
         # Each pair has the lane for texts and ids, and then the one for chats.
-        self._short = [Lane(admission.limits, tuning, metrics, worker_table, worker) for _ in range(2)]
+        self._short = [ShortLane(admission.limits, tuning, metrics, worker_table, worker) for _ in range(2)]
         *self._ordinary, self._large = (
             LongLane(admission, tuning, memory, metrics, worker_table, worker) for _ in range(3)
         )

@@ -31,7 +31,7 @@ _DEADLINE_SLACK_SECONDS, _DEADLINE_SLACK_SHARE = 0.005, 0.02
 
 
 class Call:
-    """Made by `Caller.open`. A transport gives it a handler to `run`, or uses it as a context manager."""
+    """A transport gives it a handler to `run`, or uses it as a context manager."""
 
     __slots__ = (
         "_admission", "_awaited", "_handler", "_holdings", "_request", "_respond", "caller", "deadline",
@@ -39,9 +39,10 @@ class Call:
     )  # fmt: skip
 
     def __init__(
-        self, admission: Admission, caller: "Caller", method: str, headers: Headers, respond: Respond | None
+        self, caller: "Caller", method: str, headers: Headers, respond: Respond | None = None
     ) -> None:
-        self._admission = admission
+        """With no `method`, as for health, it is not counted."""
+        self._admission = caller.admission
         self._respond = respond
         self._handler: Coroutine[Any, None, object] | None = None
         self._awaited: Any = None
@@ -55,12 +56,12 @@ class Call:
         self.started = monotonic()
         self.deadline = math.inf
         self.ended = False
-        self.is_counted = bool(method)
+        self.is_counted = method != ""
         caller.calls[self] = None
 
     @property
     def request_id(self) -> str:
-        return self.header(b"x-request-id")
+        return self.header(b"x-request-id") if b"x-request-id" in self.headers else ""
 
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode(errors="replace")
@@ -73,12 +74,13 @@ class Call:
 
     def check_size(self, size: int) -> None:
         self.size = size
-        if size > self._admission.limits.max_request_bytes:
-            self._admission.limits.check("max_request_bytes", size, "a request of {} bytes")
+        self._admission.limits.check("max_request_bytes", size, "a request of {} bytes")
 
     def expect(self, size: int) -> None:
         """Raises if a request that declares this size is sure to be refused. It reserves nothing."""
-        self.check_size(size)
+        self.size = size
+        if size > self._admission.limits.max_request_bytes:
+            self.check_size(size)
         if size > SMALL_BYTES:  # Reading it only to refuse it would slow the accepted ones.
             self._admission.check_queue(self.caller.key, size)
 
@@ -114,7 +116,7 @@ class Call:
 
     def child(self, respond: Respond | None = None) -> "Call":
         """One request of a stream."""
-        return Call(self._admission, self.caller, self.method, self.headers, respond)
+        return Call(self.caller, self.method, self.headers, respond)
 
     def run(self, handler: Coroutine[Any, None, object]) -> None:
         """The handler starts at once. It may await a job, a future or `asyncio.sleep(0)`.
@@ -188,37 +190,33 @@ class Call:
 class Caller:
     """The unit of the fair share. Closing it cancels its calls and frees all that it holds."""
 
-    __slots__ = ("_admission", "calls", "key", "unread")
+    __slots__ = ("admission", "calls", "key", "unread")
 
     def __init__(self, admission: Admission, key: Hashable = None) -> None:
         """Callers with the same `key` have one share between them."""
-        self._admission = admission
+        self.admission = admission
         self.key: Hashable = id(self) if key is None else key
         self.calls: dict[Call, None] = {}
         self.unread: set[Holding] = set()
 
-    def open(self, method: str, headers: Headers, respond: Respond | None = None) -> Call:
-        """With no `method`, as for health, it is not counted."""
-        return Call(self._admission, self, method, headers, respond)
-
     def hold_reply(self, size: int, give_way: GiveWay) -> Holding:
         """Charges for a reply that has to wait for the caller to read, until `release_reply`."""
-        self.unread.add(reply := Holding(self._admission.budget, self.key, give_way, is_message=True))
-        self._admission.unread_replies += 1
+        self.unread.add(reply := Holding(self.admission.budget, self.key, give_way, is_message=True))
+        self.admission.unread_replies += 1
         reply.resize(size)
         return reply
 
     def release_reply(self, reply: Holding) -> None:
         if reply in self.unread:
             self.unread.remove(reply)
-            self._admission.unread_replies -= 1
+            self.admission.unread_replies -= 1
             reply.free()
 
     def close(self) -> None:
         for call in list(islice(self.calls, ENDS_PER_TURN)):
             call.cancel()
         if self.calls:
-            self._admission.loop.call_soon(self.close)
+            self.admission.loop.call_soon(self.close)
         for reply in list(self.unread):
             self.release_reply(reply)
 

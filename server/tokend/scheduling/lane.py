@@ -7,20 +7,23 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from tokend.errors import Expired, Overloaded, RequestError
-from tokend.scheduling.batch import Batch, Job
+from tokend.errors import Expired, Overloaded, RequestError, TooSlow
+from tokend.scheduling.batch import ON_LOOP, Batch, Job
 from tokend.scheduling.fair_queue import FairQueue
 from tokend.scheduling.lane_thread import LaneThread
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.scheduling.worker_table import WorkerTable
 from tokend.telemetry.metrics import Metrics
-from tokend.text.prompts.renderers.template.jinja.limits import MAX_CPU_SECONDS
 
 # For a moving average of seconds per byte. The prior keeps one slow, tiny batch from setting it.
 _DECAY = 0.95
 _PRIOR_BYTES = 256 << 10
-# A chat may be rendered several times, each under the limit of a template.
-_SECONDS_PER_CHAT = 6 * MAX_CPU_SECONDS
+# A chat may be rendered several times, each under the 5 s limit of a template.
+_SECONDS_PER_CHAT = 30.0
+# A request that comes this long after the last is taken to be alone in its turn of the loop.
+_ALONE_SECONDS = 40e-6
+# One with less time left than this goes through the queue, which looks at deadlines.
+_DUE_SECONDS = 0.005
 
 
 class Lane:
@@ -109,22 +112,24 @@ class Lane:
 
     def _start_batch(self) -> None:
         self._timer = None
-        now, batch, observe_wait = monotonic(), Batch(), self._queue_wait.observe
-        queued = self._queue.size
+        now, batch, queued, cost = monotonic(), Batch([]), self._queue.size, 0.0
         for job in self._next_jobs(batch):
             if job.deadline < now:
                 self._fail(job, Expired("the deadline passed in the queue; allow more time"))
             else:
                 batch.add(job)
-                observe_wait(now - job.queued_at)
+                cost += job.size * job.kind[0].cost_per_byte
         self._queued_gauge.add(self._queue.size - queued)
         self._worker_table.mark_active(self._worker, now)
-        if batch.cost <= self._tuning.inline_bytes:
-            self._finish_batch(batch, batch.run(1))
+        self._queue_wait.observe_all([now - job.queued_at for job in batch.jobs])
+        if cost <= self._tuning.inline_bytes:
+            batch.run(1)
+            self._finish_batch(batch, None)
         else:
             work, then = partial(batch.run, self._threads(batch)), partial(self._finish_batch, batch)
-            rendering = _SECONDS_PER_CHAT * batch.count if batch.cost == math.inf else 0
-            self.thread.run(work, then, batch.size, rendering)
+            self.thread.run(
+                work, then, batch.size, _SECONDS_PER_CHAT * batch.count if cost == math.inf else 0
+            )
 
     def _next_jobs(self, batch: Batch) -> Iterable[Job[Any]]:
         if self._queue.size <= self._tuning.batch_bytes:
@@ -137,8 +142,9 @@ class Lane:
     def _threads(self, batch: Batch) -> int:
         return 1
 
-    def _finish_batch(self, batch: Batch, seconds: float) -> None:
+    def _finish_batch(self, batch: Batch, _: None) -> None:
         if batch.count:
+            seconds = batch.seconds
             self._recent_seconds = self._recent_seconds * _DECAY + seconds
             self._recent_bytes = self._recent_bytes * _DECAY + batch.size
             self._ms_per_byte = 1000 * self._recent_seconds / (self._recent_bytes + _PRIOR_BYTES)
@@ -154,3 +160,51 @@ class Lane:
             self._loop.call_soon(self._start_batch)
         else:
             self._busy = False
+
+
+class ShortLane(Lane):
+    """While it is idle, one turn's requests skip the queue and run on the loop. A lone one runs at once."""
+
+    def __init__(
+        self, limits: Limits, tuning: Tuning, metrics: Metrics, worker_table: WorkerTable, worker: int
+    ) -> None:
+        super().__init__(limits, tuning, metrics, worker_table, worker)
+        self._room = 0 if tuning.batch_wait_ms else min(tuning.inline_bytes, tuning.batch_bytes)
+        self._turn: list[Job[Any]] = []
+        self._turn_cost = self._ran_at = 0.0
+
+    def admit(self, job: Job[Any]) -> None:
+        cost = self._turn_cost + job.size * job.kind[0].inline_cost_per_byte
+        if self._busy or cost > self._room or job.deadline < job.queued_at + _DUE_SECONDS:
+            super().admit(job)
+            return
+        is_first = not self._turn
+        self._turn.append(job)
+        self._turn_cost = cost
+        if is_first and job.queued_at > self._ran_at + _ALONE_SECONDS:
+            self._run_turn()
+        elif is_first:
+            self._loop.call_soon(self._run_turn)
+
+    def _run_turn(self) -> None:
+        jobs, self._turn, self._turn_cost = self._turn, [], 0.0
+        batch = Batch(jobs)
+        try:
+            batch.run(ON_LOOP)
+        except TooSlow:
+            for job in jobs:
+                self._queue_after_all(job)
+            return
+        now = batch.started
+        self._worker_table.mark_active(self._worker, now)
+        self._queue_wait.observe_all([now - job.queued_at for job in jobs])
+        self._backend_time.observe(batch.seconds)
+        self._batch_size.observe(batch.count)
+        batch.answer()
+        self._ran_at = monotonic()
+
+    def _queue_after_all(self, job: Job[Any]) -> None:
+        try:
+            super().admit(job)
+        except Overloaded as error:
+            self._fail(job, error)

@@ -15,7 +15,7 @@ from tokend.text.tasks import Chat, Encoded, EncodeOptions
 
 class _Counted:
     def __init__(self, model: Model, direction: str, metrics: Metrics, worker: int) -> None:
-        self.cost_per_byte = model.backend.cost_per_byte
+        self.cost_per_byte = self.inline_cost_per_byte = model.backend.cost_per_byte
         self._model = model
         self._tokens = metrics.tokens.series(worker, model.name, direction)
         self._text_bytes = metrics.text_bytes.series(worker, model.name, direction)
@@ -27,6 +27,16 @@ class _Encoding(_Counted):
         self._lengths = metrics.prompt_tokens.series(worker, model.name)
         self._truncations = metrics.truncations.series(worker, model.name)
 
+    def _count(self, results: Sequence[Encoded | RequestError]) -> None:
+        counts = []
+        for result in results:
+            if type(result) is Encoded:
+                counts.append(result.count)
+                if result.truncated:
+                    self._truncations.add()
+        self._lengths.observe_all(counts)
+        self._tokens.add(sum(counts))
+
 
 class EncodeTexts(_Encoding):
     def memory(self, size: int, options: EncodeOptions) -> int:
@@ -35,24 +45,17 @@ class EncodeTexts(_Encoding):
     def run(
         self, items: list[bytes], options: EncodeOptions, threads: int
     ) -> Sequence[Encoded | RequestError]:
-        return self._model.encode(items, options, threads)
+        return self._model.encode(items, options, threads or 1)
 
     def record(self, items: list[bytes], results: Sequence[Encoded | RequestError]) -> None:
         self._text_bytes.add(sum(map(len, items)))
-        tokens = 0
-        for result in results:
-            if isinstance(result, Encoded):
-                tokens += result.count
-                self._lengths.observe(result.count)
-                if result.truncated:
-                    self._truncations.add()
-        self._tokens.add(tokens)
+        self._count(results)
 
 
 class EncodeChats(_Encoding):
     def __init__(self, model: Model, encoder: ChatEncoder, metrics: Metrics, worker: int) -> None:
         super().__init__(model, metrics, worker)
-        self.cost_per_byte = math.inf  # A template is a program.
+        self.cost_per_byte = self.inline_cost_per_byte = math.inf  # A template is a program.
         self.encoder = encoder
 
     def memory(self, size: int, options: EncodeOptions) -> int:
@@ -72,20 +75,15 @@ class EncodeChats(_Encoding):
         return self.encoder.encode(items, options, threads)
 
     def record(self, items: list[Chat], results: Sequence[Encoded | RequestError]) -> None:
-        for result in results:
-            if isinstance(result, Encoded):
-                self._tokens.add(result.count)
-                self._lengths.observe(result.count)
-                if result.truncated:
-                    self._truncations.add()
-                self._text_bytes.add(result.text_bytes)
+        self._text_bytes.add(sum([result.text_bytes for result in results if type(result) is Encoded]))
+        self._count(results)
 
 
 class EncodeRequests:
     """Whole request bodies, which are parsed here, on the lane's thread. They count as chats do."""
 
     def __init__(self, encoder: RequestEncoder, chats: EncodeChats) -> None:
-        self.cost_per_byte = chats.cost_per_byte
+        self.cost_per_byte = self.inline_cost_per_byte = chats.cost_per_byte
         self.encoder, self._chats = encoder, chats
 
     def memory(self, size: int, options: EncodeOptions) -> int:

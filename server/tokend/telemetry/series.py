@@ -50,6 +50,12 @@ class Series:
         cells[bisect_left(self._bounds, value)] += 1.0
         cells[-1] += value
 
+    def observe_all(self, values: Sequence[float]) -> None:
+        cells, bounds = self._cells, self._bounds
+        for value in values:
+            cells[bisect_left(bounds, value)] += 1.0
+        cells[-1] += sum(values)
+
 
 @dataclass
 class Family:

@@ -5,7 +5,7 @@ import hmac
 from collections.abc import Sequence
 
 from tokend.errors import Unauthenticated
-from tokend.scheduling.call import Caller, Headers
+from tokend.scheduling.call import Call, Caller, Headers
 
 
 class BearerToken:
@@ -22,7 +22,7 @@ class BearerToken:
     def check(self, caller: Caller, method: str, headers: Headers) -> None:
         """Raises if the token is wrong, and counts that as a call."""
         if not self.admits(headers):
-            with caller.open(method, headers):
+            with Call(caller, method, headers):
                 raise Unauthenticated(
                     "the token is missing or wrong; send the header 'authorization: Bearer TOKEN'"
                 )

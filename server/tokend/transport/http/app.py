@@ -12,7 +12,7 @@ from tokend.scheduling.render import LARGE_BODY_BYTES
 from tokend.scheduling.service import Service
 from tokend.transport.compression import inflate
 from tokend.transport.credentials import BearerToken
-from tokend.transport.http.replies import TEXT, BadHttp, LargeJson, Reply, error_reply, to_json
+from tokend.transport.http.replies import TEXT, BadHttp, Reply, error_reply
 from tokend.transport.http.routes import ROUTES, Route
 
 # The values of the metrics' method label.
@@ -45,7 +45,8 @@ class App:
                 BadHttp(404, f"there is no such route; choose from: {', '.join(self._methods)}")
             )
         reply = error_reply(BadHttp(405, f"{path} takes {self._methods[path]}; use that method"))
-        return reply._replace(headers=((b"allow", self._methods[path].encode()),))
+        reply.headers = ((b"allow", self._methods[path].encode()),)
+        return reply
 
     def _readiness(self) -> Reply:
         return Reply(b"ready\n", 200, TEXT) if self.service.ready else Reply(b"not ready\n", 503, TEXT)
@@ -55,36 +56,39 @@ class Exchange:
     """One request and its reply."""
 
     __slots__ = (
-        "_app", "_length", "_on_reply", "_parts", "_received", "_route", "call", "is_received", "keep_alive",
-        "method", "path", "reply", "request_id", "unread",
+        "_app", "_length", "_on_reply", "_parts", "_received", "_route", "call", "headers", "is_received",
+        "keep_alive", "method", "path", "reply", "unread",
     )  # fmt: skip
 
     def __init__(
-        self, app: App, method: bytes, path: str, keep_alive: bool, on_reply: Callable[[], None]
+        self,
+        app: App,
+        caller: Caller,
+        method: bytes,
+        path: str,
+        headers: Headers,
+        on_reply: Callable[[], None],
     ) -> None:
         self._app, self._on_reply = app, on_reply
         self._route = app.routes.get((method, path))
         self._parts: list[bytes] = []
         self._length = self._received = 0
-        self.method, self.path, self.keep_alive = method, path, keep_alive
+        self.method, self.path, self.headers = method, path, headers
         self.call: Call | None = None
         self.reply: Reply | None = None
         # What the reply holds, if it has had to wait for its caller.
         self.unread: Holding | None = None
-        self.request_id: bytes | None = None
-        self.is_received = False
-
-    def open(self, caller: Caller, headers: Headers) -> None:
-        self.request_id = headers.get(b"x-request-id")
+        self.keep_alive = self.is_received = False
         if self._route is None:
             return
         try:
-            if self._app.token is not None:
-                self._app.token.check(caller, self.path, headers)
-            call = self.call = caller.open(self.path, headers, self._respond)
-            self._length = int(headers.get(b"content-length", b"").lstrip(b"0").strip() or 0)
-            call.expect(self._length)
-            if headers.get(b"content-encoding", b"").lower() not in _CODINGS:
+            if app.token is not None:
+                app.token.check(caller, path, headers)
+            call = self.call = Call(caller, path, headers, self._respond)
+            if b"content-length" in headers:
+                self._length = int(headers[b"content-length"].lstrip(b"0").strip() or 0)
+                call.expect(self._length)
+            if b"content-encoding" in headers and headers[b"content-encoding"].lower() not in _CODINGS:
                 raise BadHttp(415, "the Content-Encoding is not supported; use gzip, deflate or none")
         except RequestError as error:
             self._refuse(error)
@@ -110,12 +114,12 @@ class Exchange:
             self._parts.clear()
             if self._received != self._length:
                 self.call.hold(0).end_transfer()
-            self.call.run(self._handle(self._route, self.call, data))
+            if len(data) > LARGE_BODY_BYTES or b"content-encoding" in self.headers:
+                self.call.run(self._unpack_and_route(self._route, self.call, data))
+            else:
+                self.call.run(self._route(self._app.service, self.call, data))
 
-    def take_reply(self) -> Reply:
-        return self.reply or self._app.without_route(self.method, self.path)
-
-    async def _handle(self, route: Route, call: Call, data: bytes) -> Reply:
+    async def _unpack_and_route(self, route: Route, call: Call, data: bytes) -> bytes:
         if _CODINGS[call.headers.get(b"content-encoding", b"").lower()]:
             try:
                 data = await inflate(data, lambda size: call.receive(size, True))
@@ -123,11 +127,7 @@ class Exchange:
                 raise _too_large(error) from None
         if len(data) > LARGE_BODY_BYTES:
             await asyncio.sleep(0)
-        service = self._app.service
-        value = await route(service, call, data)
-        if type(value) is LargeJson:
-            return Reply(await service.batcher.write_reply(value.write, value.size))
-        return Reply(to_json(value))
+        return await route(self._app.service, call, data)
 
     def _refuse(self, error: RequestError) -> None:
         if self.call is None:
@@ -135,11 +135,9 @@ class Exchange:
         else:
             self.call.fail(_too_large(error) if isinstance(error, OverLimit) else error)
 
-    def _respond(self, outcome: Reply | RequestError) -> None:
-        self.call, self.reply = (
-            None,
-            error_reply(outcome, self.path) if isinstance(outcome, RequestError) else outcome,
-        )
+    def _respond(self, outcome: bytes | RequestError) -> None:
+        self.call = None
+        self.reply = Reply(outcome) if isinstance(outcome, bytes) else error_reply(outcome, self.path)
         self._parts.clear()
         self._on_reply()
 

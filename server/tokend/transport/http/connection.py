@@ -35,6 +35,8 @@ MAX_PIPELINED = 64
 _IDLE_SECONDS, _LINGER_SECONDS = 10.0, 0.25
 # A read with more chunks or requests than this is the connection's last in that turn of the loop.
 _PIECES_PER_TURN = 32
+# Copying this much costs less than a write of two buffers does.
+_JOINED_BYTES = 16 << 10
 _PLAIN_PATHS = {path.encode(): path for path in METHODS}
 _STATUS_LINES = {
     int(status): b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus
@@ -104,8 +106,12 @@ class HttpConnection(Connection):
             self._pieces = 0
         self._is_parsing = True
         try:
-            while rest := self._parse(data):
-                data = rest
+            while True:
+                try:
+                    self._parser.feed_data(data)
+                    break
+                except httptools.HttpParserUpgrade as stop:
+                    data = self._without_upgrade(data[stop.args[0] :])
         except httptools.HttpParserError:
             # Whatever follows a request that ends the connection is ignored.
             if not (self._is_last or (self._exchanges and not self._exchanges[-1].keep_alive)):
@@ -120,7 +126,9 @@ class HttpConnection(Connection):
             self.service.admission.loop.call_soon(self._read_on)
         if self._framing_bytes > MAX_HEADER_BYTES:
             self._refuse_headers()
-        self._flush()
+        # The usual request has only begun, and flushes when it ends.
+        if len(self._exchanges) != 1 or self._exchanges[0].call is None or self._is_last or self._rest:
+            self._flush()
 
     def resume_writing(self) -> None:
         self.is_paused = False
@@ -128,13 +136,14 @@ class HttpConnection(Connection):
 
     # The parser's callbacks.
 
-    def on_message_begin(self) -> None:
-        self._url, self._headers, self._is_receiving = b"", [], True
+    def on_url(self, url: bytes) -> None:
+        """It stands for on_message_begin too, which would be one more call."""
+        if self._is_receiving:
+            self._url += url
+            return
+        self._url, self._headers, self._is_receiving = url, [], True
         if not self._exchanges and not self.is_paused:
             self.waiting_since = monotonic()
-
-    def on_url(self, url: bytes) -> None:
-        self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers.append((name.lower(), value))
@@ -162,9 +171,9 @@ class HttpConnection(Connection):
         path = _PLAIN_PATHS.get(self._url)
         if path is None:
             path, headers[b":query"] = _split_url(self._url)
-        exchange = self._incoming = Exchange(self._app, method, path, keep_alive, self._flush)
+        exchange = self._incoming = Exchange(self._app, self.caller, method, path, headers, self._flush)
+        exchange.keep_alive = keep_alive
         self._exchanges.append(exchange)
-        exchange.open(self.caller, headers)
         if b"expect" in headers and parser.get_http_version() != "1.0":
             is_next = exchange.call and len(self._exchanges) == 1 and not self._rest
             if is_next and headers[b"expect"].strip().lower() == b"100-continue":
@@ -196,17 +205,13 @@ class HttpConnection(Connection):
             return bool(self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
         return False
 
-    def _parse(self, data: bytes) -> bytes:
+    def _without_upgrade(self, rest: bytes) -> bytes:
         """Java's client offers HTTP/2 on every call, and the parser stops at such an offer, before the
         body. This gives the request back without the offer, to be parsed again."""
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as stop:
-            start = b"%b %b HTTP/1.1" % (self._parser.get_method(), self._url)
-            lines = [b"%b: %b" % header for header in self._headers if header[0] != b"upgrade"]
-            self._parser = httptools.HttpRequestParser(self)
-            return b"\r\n".join([start, *lines, b"", data[stop.args[0] :]])
-        return b""
+        start = b"%b %b HTTP/1.1" % (self._parser.get_method(), self._url)
+        lines = [b"%b: %b" % header for header in self._headers if header[0] != b"upgrade"]
+        self._parser, self._is_receiving = httptools.HttpRequestParser(self), False
+        return b"\r\n".join([start, *lines, b"", rest])
 
     def _flush(self) -> None:
         exchanges, transport = self._exchanges, self.transport
@@ -237,9 +242,11 @@ class HttpConnection(Connection):
             self.waiting_since = math.inf
 
     def _send(self, exchange: Exchange) -> None:
-        reply = exchange.take_reply()
-        if exchange.request_id:  # The parser has refused any line break in it.
-            reply = reply._replace(headers=(*reply.headers, (b"x-request-id", exchange.request_id)))
+        reply = exchange.reply or self._app.without_route(exchange.method, exchange.path)
+        if request_id := exchange.headers.get(
+            b"x-request-id"
+        ):  # The parser has refused any line break in it.
+            reply.headers += ((b"x-request-id", request_id),)
         self._is_last = not (exchange.keep_alive and exchange.is_received)
         if self.service.draining or self.acceptor.is_stopping:
             # Requests that are pipelined behind this one are answered too, unless they never end.
@@ -251,6 +258,8 @@ class HttpConnection(Connection):
         head = _head(reply, self._is_last)
         if exchange.method == b"HEAD":
             self.transport.write(head)
+        elif len(reply.body) <= _JOINED_BYTES:
+            self.transport.write(head + reply.body)
         elif len(reply.body) <= WRITE_BYTES:
             self.transport.writelines((head, reply.body))
         else:

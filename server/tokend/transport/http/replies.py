@@ -1,7 +1,7 @@
 """Replies as bytes, and errors in vLLM's shape."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -9,6 +9,7 @@ import orjson
 from numpy.typing import NDArray
 
 from tokend.errors import BadField, InvalidInput, RequestError, UnknownModel
+from tokend.text.backends.ids_json import ids_to_json
 from tokend.text.tasks import ImageSpan
 
 Header = tuple[bytes, bytes]
@@ -39,23 +40,19 @@ _ERROR_HEADERS = {401: ((b"www-authenticate", b"Bearer"),), 429: ((b"retry-after
 _ID = np.dtype(np.uint32)
 # One call into a library holds the GIL, and orjson takes 100 bytes for each row that it is given at once.
 _ITEMS_AT_ONCE, _CHARS_AT_ONCE = 8192, 1 << 19
+_IDS_BYTES_AT_ONCE = 1 << 20
 
 
-class Reply(NamedTuple):
+class Reply(msgspec.Struct, gc=False):
     body: bytes
     status: int = 200
     content_type: bytes = JSON
     headers: tuple[Header, ...] = ()
 
 
-class LargeJson(NamedTuple):
-    """A value of about `size` bytes, which is too much to write on the event loop."""
-
-    value: object
-    size: int
-
-    def write(self) -> bytes:
-        return b"".join(_parts(self.value))
+class _Ids:
+    def __init__(self, packed: bytes) -> None:
+        self.packed = packed
 
 
 class BadHttp(InvalidInput):
@@ -66,22 +63,30 @@ class BadHttp(InvalidInput):
         self.http_status = http_status
 
 
-def json_ids(packed: bytes) -> NDArray[np.uint32]:
-    return np.frombuffer(packed, _ID)
+def json_ids(packed: bytes) -> object:
+    """Text for a few ids. Many wait to be written with their reply, which may be off the event loop."""
+    return msgspec.Raw(ids_to_json(packed)) if len(packed) <= _IDS_BYTES_AT_ONCE else _Ids(packed)
 
 
 def json_spans(packed: bytes) -> NDArray[np.uint32]:
     return np.frombuffer(packed, _ID).reshape(-1, 2)
 
 
-def _json_array(array: NDArray[Any]) -> msgspec.Raw:
-    """orjson prints straight from the buffer, with no Python ints."""
+def _json_array(array: NDArray[Any] | _Ids) -> msgspec.Raw:
+    """Straight from the buffer, with no Python ints."""
+    if isinstance(array, _Ids):
+        return msgspec.Raw(ids_to_json(array.packed))
     if array.ndim > 1 and len(array) > _ITEMS_AT_ONCE:
         return msgspec.Raw(b"".join(_parts(array)))
     return msgspec.Raw(orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
 to_json = msgspec.json.Encoder(enc_hook=_json_array).encode
+
+
+def to_json_in_steps(value: object) -> bytes:
+    """For a value so large that one call would hold the GIL for too long."""
+    return b"".join(_parts(value))
 
 
 def _parts(value: object) -> Iterator[bytes]:
@@ -101,6 +106,12 @@ def _parts(value: object) -> Iterator[bytes]:
     elif isinstance(value, list | np.ndarray) and len(value):
         for start in range(0, len(value), _ITEMS_AT_ONCE):
             yield (b"," if start else b"[") + to_json(value[start : start + _ITEMS_AT_ONCE])[1:-1]
+        yield b"]"
+    elif isinstance(value, _Ids):
+        for start in range(0, len(value.packed), _IDS_BYTES_AT_ONCE):
+            yield (b"," if start else b"[") + ids_to_json(value.packed[start : start + _IDS_BYTES_AT_ONCE])[
+                1:-1
+            ]
         yield b"]"
     elif isinstance(value, str):
         yield b'"'

@@ -1,9 +1,11 @@
-"""vLLM's tokenizer routes. Each takes a request's body and gives its reply as a JSON value, or raises."""
+"""vLLM's tokenizer routes. Each takes a request's body and gives its reply's, or raises."""
 
 import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
 from urllib.parse import parse_qs
 
 from msgspec import Raw, Struct
@@ -12,10 +14,9 @@ from tokend.errors import checked
 from tokend.scheduling import render
 from tokend.scheduling.call import Call
 from tokend.scheduling.render import LARGE_BODY_BYTES, LARGE_REPLY_BYTES, reply_size
-from tokend.scheduling.service import ServedModel, Service
+from tokend.scheduling.service import Service
 from tokend.text.prompts.apis.bodies import (
     PARSERS,
-    Addressed,
     Body,
     parse_count_tokens,
     parse_detokenize,
@@ -24,9 +25,16 @@ from tokend.text.prompts.apis.bodies import (
 from tokend.text.prompts.apis.detokenize import cleaned_up
 from tokend.text.spec import Json
 from tokend.text.tasks import Encoded
-from tokend.transport.http.replies import COUNT_TOKENS, LargeJson, json_features, json_ids, json_spans
+from tokend.transport.http.replies import (
+    COUNT_TOKENS,
+    json_features,
+    json_ids,
+    json_spans,
+    to_json,
+    to_json_in_steps,
+)
 
-Route = Callable[[Service, Call, bytes], Awaitable[object]]
+Route = Callable[[Service, Call, bytes], Coroutine[Any, Any, bytes]]
 
 _STARTED = int(time.time())
 _NO_SAMPLING_PARAMS = Raw(b"{}")
@@ -48,11 +56,11 @@ class _Rendered(Struct, omit_defaults=True, gc=False):
 def _render_route(api: str, id_prefix: str) -> Route:
     parse = PARSERS[api]
 
-    async def route(service: Service, call: Call, data: bytes) -> object:
+    async def route(service: Service, call: Call, data: bytes) -> bytes:
         body = parse(data, service.limits)
         if len(data) > LARGE_BODY_BYTES:
             await asyncio.sleep(0)
-        served = _select(service, call, body)
+        served = service.select(call, body.model or "", body.fingerprint)
         [result] = await render.submit(service, call, served, body, body.options(served.model))
         prompts = render.prompts_of(result)
         name = id_prefix + (call.request_id[:128] or body.request_id or f"{random.getrandbits(64):016x}")
@@ -64,7 +72,7 @@ def _render_route(api: str, id_prefix: str) -> Route:
             reply, size = _rendered(name, call, body, prompts[0]), reply_size(prompts[0])
             if api == "completions":
                 reply = [reply]
-        return reply if size <= LARGE_REPLY_BYTES else LargeJson(reply, size)
+        return to_json(reply) if size <= LARGE_REPLY_BYTES else await _write_large(service, reply, size)
 
     return route
 
@@ -88,20 +96,20 @@ def _dropped(encoded: Encoded) -> Json:
     return {} if encoded.dropped_messages is None else {"dropped_messages": encoded.dropped_messages}
 
 
-async def count_tokens(service: Service, call: Call, data: bytes) -> Json:
+async def count_tokens(service: Service, call: Call, data: bytes) -> bytes:
     body = parse_count_tokens(data, service.limits)
-    served = _select(service, call, body)
+    served = service.select(call, body.model or "", body.fingerprint)
     [result] = await render.submit(service, call, served, body, body.options(served.model))
     [encoded] = render.prompts_of(result)
     original = {"original_input_tokens": encoded.count}
-    return {"input_tokens": encoded.count, "context_management": original, **_dropped(encoded)}
+    return to_json({"input_tokens": encoded.count, "context_management": original, **_dropped(encoded)})
 
 
-async def tokenize(service: Service, call: Call, data: bytes) -> object:
+async def tokenize(service: Service, call: Call, data: bytes) -> bytes:
     body = parse_tokenize(data, service.limits)
     if len(data) > LARGE_BODY_BYTES:
         await asyncio.sleep(0)
-    served = _select(service, call, body)
+    served = service.select(call, body.model or "", body.fingerprint)
     [result] = await render.submit(service, call, served, body, body.options(served.model))
     encoded = result[0] if isinstance(result, list) else checked(result)
     reply = {
@@ -111,25 +119,26 @@ async def tokenize(service: Service, call: Call, data: bytes) -> object:
         "token_strs": encoded.tokens,
         **_dropped(encoded),
     }
-    return reply if (size := reply_size(encoded)) <= LARGE_REPLY_BYTES else LargeJson(reply, size)
+    size = reply_size(encoded)
+    return to_json(reply) if size <= LARGE_REPLY_BYTES else await _write_large(service, reply, size)
 
 
-async def detokenize(service: Service, call: Call, data: bytes) -> object:
+async def detokenize(service: Service, call: Call, data: bytes) -> bytes:
     body = parse_detokenize(data, service.limits)
-    served = _select(service, call, body)
+    served = service.select(call, body.model or "", body.fingerprint)
     text = await render.detokenize(service, call, served, body)
 
     def reply() -> Json:
         return {"prompt": cleaned_up(text.decode(), served.model)}
 
     if len(text) > LARGE_REPLY_BYTES:
-        return LargeJson(await service.batcher.write_reply(reply, len(text)), len(text))
-    return reply()
+        return await service.batcher.write_reply(lambda: to_json_in_steps(reply()), len(text))
+    return to_json(reply())
 
 
-async def tokenizer_info(service: Service, call: Call, data: bytes) -> Json:
+async def tokenizer_info(service: Service, call: Call, data: bytes) -> bytes:
     model = service.select(call, parse_qs(call.header(b":query")).get("model", [""])[-1]).model
-    return {
+    info = {
         "tokenizer_class": model.tokenizer_class,
         **dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token")),
         **model.special_tokens,
@@ -138,9 +147,10 @@ async def tokenizer_info(service: Service, call: Call, data: bytes) -> Json:
         "model_max_length": model.attributes.get("model_max_length", model.max_length),
         "name_or_path": model.name,
     }
+    return to_json(info)
 
 
-async def list_models(service: Service, call: Call, data: bytes) -> Json:
+async def list_models(service: Service, call: Call, data: bytes) -> bytes:
     card = {"object": "model", "created": _STARTED, "owned_by": "tokend", "permission": []}
     cards = [
         {
@@ -153,11 +163,11 @@ async def list_models(service: Service, call: Call, data: bytes) -> Json:
         for model in service.models
         for name in (model.name, *model.aliases)
     ]
-    return {"object": "list", "data": cards}
+    return to_json({"object": "list", "data": cards})
 
 
-def _select(service: Service, call: Call, body: Addressed) -> ServedModel:
-    return service.select(call, body.model or "", body.fingerprint)
+async def _write_large(service: Service, reply: object, size: int) -> bytes:
+    return await service.batcher.write_reply(partial(to_json_in_steps, reply), size)
 
 
 # Each path's method and route.

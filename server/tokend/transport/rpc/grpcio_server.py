@@ -218,7 +218,7 @@ def _headers(metadata: Iterable[Any] | None) -> Headers:
 
 
 def _open(caller: Caller, name: str, context: Context, respond: Respond) -> Call:
-    return caller.open(name, _headers(context.invocation_metadata()) if name else {}, respond)
+    return Call(caller, name, _headers(context.invocation_metadata()) if name else {}, respond)
 
 
 def _set_status(context: Context, error: RequestError) -> None:

@@ -30,6 +30,8 @@ M = TypeVar("M", bound=Message)
 LARGE_BYTES = 256 << 10
 _FIELDS_PER_ITEM = 8
 _IDS_FIELD = wire.EncodeResponse.IDS_FIELD_NUMBER
+_TEXT_KEY = field_header(wire.EncodeRequest.TEXT_FIELD_NUMBER, 0)[0]
+_MOST_KEPT_BYTES = 256
 _OFFSETS_FIELD = wire.EncodeResponse.OFFSETS_FIELD_NUMBER
 # Protobuf takes some 60 bytes to hold a token, so they go through it this many at a time.
 _TOKENS_AT_ONCE = 8192
@@ -102,6 +104,27 @@ def options_of(
 
 def flag(message: Message, name: str, default: bool) -> bool:
     return bool(getattr(message, name)) if message.HasField(name) else default
+
+
+def read_text(data: bytes) -> tuple[bytes, str, str, EncodeOptions]:
+    """An EncodeRequest's text, model, fingerprint and options.
+
+    The text comes first, and what follows it is the same in most of a caller's requests, so is parsed once.
+    """
+    if len(data) > 2 and data[0] == _TEXT_KEY and data[1] & data[2] < 0x80:
+        start, size = (2, data[1]) if data[1] < 0x80 else (3, data[1] & 0x7F | data[2] << 7)
+        if 0 <= len(data) - (end := start + size) <= _MOST_KEPT_BYTES and (rest := _after_text(data[end:])):
+            return data[start:end], rest[0], rest[1], rest[2]
+    request = parse(wire.EncodeRequest, data)
+    return request.text, request.model, request.fingerprint, options_of(request)
+
+
+@lru_cache(maxsize=256)
+def _after_text(data: bytes) -> tuple[str, str, EncodeOptions] | None:
+    """None if the text comes again, since the last one counts, even if it is empty."""
+    request = parse(wire.EncodeRequest, b"%c\x01?%b" % (_TEXT_KEY, data))
+    is_alone = request.text == b"?" and not parse(wire.EncodeRequest, data).text
+    return (request.model, request.fingerprint, options_of(request)) if is_alone else None
 
 
 def read_chat(service: Service, call: Call, data: bytes) -> tuple[ServedModel, Chat, EncodeOptions]:

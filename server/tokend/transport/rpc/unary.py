@@ -22,17 +22,18 @@ _VERSION = version("tokend")
 _PAGE_TOKENS = 4096
 # What writing an item of a batch costs beyond its text, in bytes of text.
 _ITEM_BYTES = 512
+# No option makes a large reply of a text this short.
+_SHORT_TEXT_BYTES = 16 << 10
 
 
 async def encode(service: Service, call: Call, data: bytes) -> bytes:
-    request = messages.parse(wire.EncodeRequest, data)
-    served = service.select(call, request.model, request.fingerprint)
-    job = service.encode(call, served, (request.text,), messages.options_of(request))
-    del request  # A copy of a long prompt should not wait in the queue beside the job's.
-    [result] = await job
-    if (size := reply_size(encoded := checked(result))) <= LARGE_REPLY_BYTES:
-        return messages.encoding_reply(encoded)
-    return await _write(service, partial(messages.encoding_reply, encoded), size)
+    text, model, fingerprint, options = messages.read_text(data)
+    [result] = await service.encode(call, service.select(call, model, fingerprint), (text,), options)
+    if isinstance(result, RequestError):
+        raise result
+    if len(text) <= _SHORT_TEXT_BYTES or (size := reply_size(result)) <= LARGE_REPLY_BYTES:
+        return messages.encoding_reply(result)
+    return await _write(service, partial(messages.encoding_reply, result), size)
 
 
 async def encode_chat(service: Service, call: Call, data: bytes) -> bytes:

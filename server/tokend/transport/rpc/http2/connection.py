@@ -34,6 +34,7 @@ from tokend.transport.rpc.methods import MAX_CALLS, Methods
 
 # Parsing stops for a turn of the loop after this many events, or this many bytes that may need rewriting.
 _EVENTS_PER_TURN, _PARSE_BYTES, _LENIENT_BYTES = 256, 32 * KIB, 4 * KIB
+_FEW_EVENTS = 4
 # HPACK can send large headers in a few bytes, so a connection with many calls open is charged for them.
 _CALLS_WITH_FREE_HEADERS, _FREE_HEADER_BYTES = 128, 2 * KIB
 # Refusals wait in libnghttp2, uncharged, while their peer does not read.
@@ -251,8 +252,11 @@ class Http2Connection(Connection):
                 self._abort("protocol")
                 return
             self._handle_events()
-        # After the batch that these events have scheduled, so that one write carries all its replies.
-        loop.call_soon(self._flush)
+        if self.caller.calls or self._unparsed or self._events > _FEW_EVENTS:
+            # After the batch that these events have scheduled, so that one write carries all its replies.
+            loop.call_soon(self._flush)
+        else:
+            self._flush()
         if self._unparsed:
             loop.call_soon(self._parse_rest)
 

@@ -23,6 +23,7 @@ from tokend.transport.rpc.methods import (
     max_message_bytes,
 )
 
+_PREFIX_BYTES = PREFIX.size
 _RETRY_SECONDS = 0.01
 # A stream's window can hold 50,000 messages, and reading them never has to wait.
 _MESSAGES_PER_TURN = 8
@@ -50,7 +51,8 @@ class Streams(Protocol):
 def open_rpc(connection: Streams, stream_id: int, headers: Headers) -> "Rpc":
     """The call that a new stream is. It has been answered already if it is refused."""
     method = connection.methods.by_path.get(headers.get(b":path", b""))
-    is_grpc = headers.get(b"content-type", b"").startswith(framing.CONTENT_TYPE)
+    content_type = headers.get(b"content-type", b"")
+    is_grpc = content_type == framing.CONTENT_TYPE or content_type.startswith(framing.CONTENT_TYPE)
     if not is_grpc or headers[b":method"] != b"POST":
         connection.service.count_refusal("protocol")
         error = Unimplemented("this port serves gRPC; the HTTP routes are on the address of --http")
@@ -97,7 +99,7 @@ class Rpc:
                 headers = {key: headers[key][:16] for key in _TOKENLESS_HEADERS if key in headers}
             elif connection.methods.token is not None:
                 connection.methods.token.check(connection.caller, name, headers)
-            call = self.call = connection.caller.open(name, headers, self.respond)
+            call = self.call = Call(connection.caller, name, headers, self.respond)
             if b"grpc-timeout" in headers:
                 call.expire_after(framing.seconds_of(headers[b"grpc-timeout"]))
             if b"grpc-encoding" in headers and headers[b"grpc-encoding"] not in framing.ENCODINGS:
@@ -144,7 +146,7 @@ class UnaryRpc(Rpc):
     _arrived: int
 
     def on_data(self, data: bytes, is_last: bool) -> None:
-        call, size = self.call, len(data) - PREFIX.size
+        call, size = self.call, len(data) - _PREFIX_BYTES
         if call is None:
             super().on_data(data, is_last)
         elif self._reader is not None:
@@ -158,7 +160,7 @@ class UnaryRpc(Rpc):
             except RequestError as error:
                 call.fail(error)
             else:
-                call.run(self.handler(self._connection.service, call, data[PREFIX.size :]))
+                call.run(self.handler(self._connection.service, call, data[_PREFIX_BYTES:]))
         else:
             reader = self._new_reader()
             reader.feed(data, is_last)
@@ -182,7 +184,7 @@ class UnaryRpc(Rpc):
         return self.unread_since
 
     def respond(self, outcome: bytes | RequestError | None) -> None:
-        if isinstance(outcome, bytes):
+        if type(outcome) is bytes:
             self._finish()
             headers = framing.BRIEF_RESPONSE if self._reader is None else framing.RESPONSE
             self._connection.send_reply(self._id, headers, outcome)
