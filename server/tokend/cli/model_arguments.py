@@ -12,7 +12,7 @@ from msgspec import structs
 from tokend.cli.named_values import read_aliases, read_by_model, read_max_lengths
 from tokend.errors import StartupError
 from tokend.text.loading import load_model
-from tokend.text.loading.sources import DEMO, Source, local_files, read_source, read_text_file
+from tokend.text.loading.sources import DEMO, Source, SourceFiles, local_files, read_source, read_text_file
 from tokend.text.model import Model
 from tokend.text.prompts.apis.settings import RenderSettings
 
@@ -20,10 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class ModelFiles:
-    files: dict[str, bytes]
-    # Of all the model's files, weights included.
-    names: frozenset[str]
+class ModelFiles(SourceFiles):
     # From --chat-template.
     template: str | None
 
@@ -58,7 +55,7 @@ class ModelArguments:
             raise StartupError(f"{source.location} no longer has a tokenizer; put its files back")
         template = self._templates.get(source.name)
         text = read_text_file(template, keep_bom=True) if template else None
-        return ModelFiles(*read_source(source.location), text)
+        return ModelFiles(**vars(read_source(source.location)), template=text)
 
     def load(self, source: Source, read: ModelFiles | None = None) -> Model:
         read = read or self.read(source)
@@ -70,7 +67,7 @@ class ModelArguments:
             render_settings=structs.replace(
                 self._render_settings, max_model_len=self._max_lengths.get(source.name)
             ),
-            read=(read.files, read.names),
+            read=read,
             escape_content=self._flags["escape_content"],
             mm_hash_model=self._hash_models.get(source.name),
         )

@@ -140,3 +140,12 @@ def test_files_that_the_repository_does_not_have(hub):
     hub.files = {"tokenizer.json": FILES["tokenizer.json"], "tekken.json": b"{}"}
     loaded = load(hub)
     assert not loaded["templates"] and "--tokenizer-mode mistral" in loaded["warnings"][0]
+
+
+def test_the_files_that_only_an_engine_reads_are_fetched_but_not_needed(hub):
+    hub.files |= {"generation_config.json": b"{}", "merges.txt": b"a b", "onnx/other.jinja": b""}
+    assert load(hub) == WHOLE
+    assert (hub.snapshot / "merges.txt").exists() and not (hub.snapshot / "onnx").exists()
+    (hub.snapshot / "generation_config.json").unlink()
+    assert load(hub, offline=True) == WHOLE
+    assert load(hub) == WHOLE and (hub.snapshot / "generation_config.json").exists()

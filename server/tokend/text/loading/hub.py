@@ -5,6 +5,7 @@ warm cache needs no /api/ call. Without it, `snapshot_download` would return a p
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from huggingface_hub import (
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tokend.errors import StartupError
+from tokend.text.loading.engine_files import is_engine_file
 from tokend.text.loading.sources import CONVERT, PATTERNS
 from tokend.text.spec import TOKENIZER
 
@@ -32,9 +34,13 @@ def download(repo: str, revision: str | None) -> tuple[Path, list[str]]:
         commit = folder.name
         cached = _cached_listing(repo, commit)
         listing = cached or list_repo_files(repo, revision=commit)
+        for_engine = [name for name in listing if is_engine_file(name) and not (folder / name).exists()]
         if not cached or (_missing(folder, listing) and not is_offline_mode()):
             # This also caches the listing.
-            snapshot_download(repo, revision=commit, allow_patterns=list(PATTERNS))
+            snapshot_download(repo, revision=commit, allow_patterns=[*PATTERNS, *for_engine])
+        elif for_engine and not is_offline_mode():
+            with suppress(Exception):  # The ids do not need them, and `read_source` sees what is missing.
+                snapshot_download(repo, revision=commit, allow_patterns=for_engine)
     except Exception as error:  # The Hub client lets its HTTP library's errors through.
         raise StartupError(f"{repo} {_explain(error, repo, revision)}") from None
 

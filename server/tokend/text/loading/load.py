@@ -22,7 +22,7 @@ from tokend.text.loading.auto_tokenizer.classes import CLASSES
 from tokend.text.loading.auto_tokenizer.splitting import always_splitting
 from tokend.text.loading.context_length import context_length
 from tokend.text.loading.fingerprint import fingerprint
-from tokend.text.loading.sources import Source, read_source
+from tokend.text.loading.sources import Source, SourceFiles, read_source
 from tokend.text.loading.template_files import checked_override, declared_controls, read_templates
 from tokend.text.loading.tokenizer_mode import tokenizer_mode
 from tokend.text.model import Model
@@ -51,7 +51,7 @@ def load_model(
     render_settings: RenderSettings | None = None,
     escape_content: bool = False,
     mm_hash_model: str | None = None,
-    read: tuple[dict[str, bytes], frozenset[str]] | None = None,
+    read: SourceFiles | None = None,
 ) -> Model:
     """`chat_template` is Jinja source that replaces the model's own templates.
 
@@ -60,7 +60,8 @@ def load_model(
     """
     override = None if chat_template is None else checked_override(chat_template)
     source = Source.parse(source) if isinstance(source, str) else source
-    files, file_names = read or read_source(source.location)
+    read = read or read_source(source.location)
+    files, file_names = read.files, read.names
     render_settings = render_settings or RenderSettings()
     try:
         spec = Spec.parse(files)

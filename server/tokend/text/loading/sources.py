@@ -6,6 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokend.errors import StartupError
+from tokend.text.loading.engine_files import (
+    GENERATION_CONFIG,
+    FileHashes,
+    engine_files,
+    hash_files,
+    is_engine_file,
+)
 from tokend.text.spec import ADDED_TOKENS, CONFIG, MODEL_CONFIGS, SPECIAL_TOKENS, TOKENIZER
 
 DEMO = "demo"
@@ -45,28 +52,49 @@ class Source:
         return cls(name, location, name)
 
 
+@dataclass(frozen=True)
+class SourceFiles:
+    # What `read_files` gives.
+    files: dict[str, bytes]
+    # Of all the model's files, weights included.
+    names: frozenset[str]
+    # None if an offline Hub cache lacks one of the engine's files. Then `generation_config` is unknown too.
+    hashes: FileHashes | None
+    generation_config: str | None
+
+
 def read_files(location: str) -> dict[str, bytes]:
     """The tokenizer and its side files by relative name, as UTF-8 with LF line ends."""
-    return read_source(location)[0]
+    return read_source(location).files
 
 
-def read_source(location: str) -> tuple[dict[str, bytes], frozenset[str]]:
-    """What `read_files` gives, and the names of all the model's files, weights included."""
+def read_source(location: str) -> SourceFiles:
     tokenizer, hub_listing = _locate(location)
     folder = tokenizer.parent
     files = {TOKENIZER: read_text_file(tokenizer).encode()}
     for path in _side_files(folder):
         text = read_text_file(path, keep_bom=path.suffix == ".jinja")
         files[path.relative_to(folder).as_posix()] = text.encode()
-    return files, frozenset(hub_listing or (path.name for path in folder.glob("*")))
+    is_whole = all((folder / name).exists() for name in hub_listing if is_engine_file(name))
+    generation_config = folder / GENERATION_CONFIG
+    return SourceFiles(
+        files,
+        frozenset(hub_listing or (path.name for path in folder.glob("*"))),
+        hash_files(tokenizer) if is_whole else None,
+        read_text_file(generation_config) if generation_config.is_file() else None,
+    )
 
 
 def local_files(location: str) -> list[Path]:
-    """The paths that `read_files` would read now. A model on the Hub has none, nor has the demo."""
+    """The paths that `read_source` would read now. A model on the Hub has none, nor has the demo."""
     path = _path_of(location)
     try:
         tokenizer = path / TOKENIZER if path.is_dir() else path
-        return [tokenizer, *_side_files(tokenizer.parent)] if tokenizer.is_file() else []
+        if not tokenizer.is_file():
+            return []
+        return list(
+            dict.fromkeys([tokenizer, *_side_files(tokenizer.parent), *engine_files(tokenizer.parent)])
+        )
     except OSError:
         return []
 
