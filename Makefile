@@ -23,10 +23,11 @@ test: $(VENV)/.test $(VENV)/.loadtest ## Run the tests, with pytest arguments fr
 	@echo "Running the tests, which takes a few minutes..."
 	$(PYTHON) -m pytest -n auto --dist worksteal $(ARGS)
 
-lint: $(VENV)/.lint $(VENV)/.loadtest $(PROTOC) ## Check style, types, and that the generated code and tables are current
+lint: $(VENV)/.lint $(VENV)/.loadtest $(PROTOC) ## Check style, types, layers, and that the generated code and tables are current
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 	PYTHONPATH=$(PROTOC) $(PYTHON) scripts/generate_proto.py --check
 	$(PYTHON) scripts/generate_client.py --check
 	$(PYTHON) -m scripts.generate_tables --check

@@ -15,6 +15,7 @@ from loadtest.bench.models import HUB
 _SECTIONS = (
     "short_calls",
     "latency",
+    "agents",
     "vllm_chat",
     "images",
     "plugin",
@@ -23,7 +24,7 @@ _SECTIONS = (
     "load",
     "streaming",
     "datasets",
-    "engines",
+    "backends",
     "footprint",
 )
 

@@ -15,10 +15,12 @@ HUB = {
     "gemma3": "google/gemma-3-1b-it",
     "qwen3": "Qwen/Qwen3-0.6B",
     "gptoss": "openai/gpt-oss-20b",
+    "deepseek4": "deepseek-ai/DeepSeek-V4-Flash",
+    "tekken": "mistralai/Mistral-Nemo-Instruct-2407",
     "gemma3vision": "google/gemma-3-4b-it",
     "qwen3vl": "Qwen/Qwen3-VL-2B-Instruct",
 }
-TITLES = {"gemma4": "Gemma 4", "gemma3": "Gemma 3", "qwen3": "Qwen 3", "gptoss": "gpt-oss"}
+TITLES = {"gemma4": "Gemma 4", "qwen3": "Qwen 3", "gptoss": "gpt-oss"}
 
 # vLLM insists on a config.json, which a copy of Gemma 3's tokenizer alone does not have.
 _GEMMA3_CONFIG = {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text", "vocab_size": 262_208}
@@ -33,6 +35,8 @@ def copy_model(name: str, source: str, folder: Path) -> Path:
     config.get("text_config", config)["max_position_embeddings"] = 1 << 22
     if name == "gptoss":
         files["o200k_base.tiktoken"] = _tiktoken_ranks(files[TOKENIZER])
+    if "tekken.json" in files:
+        files["consolidated.safetensors"] = b""  # Its name makes vLLM choose its Mistral mode.
     shutil.rmtree(folder, ignore_errors=True)
     for file, content in (files | {"config.json": json.dumps(config).encode()}).items():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ _OURS = "#d1401f"
 _OTHERS = {
     "plain sidecar": "#6b6b6b",
     "vllm-rs render": "#1f6fb4",
+    "vllm launch render": "#1f6fb4",
     "tokenizers 0.23": "#b08a00",
     "tokenizers 1.0": "#2b8a57",
     "fastokens": "#8a5fbf",
@@ -45,3 +46,11 @@ def log_lines(panel: Any, lines: Mapping[str, Mapping[Any, float]], dashed: Sequ
     for axis in (panel.xaxis, panel.yaxis):
         axis.set_major_formatter(_PLAIN_NUMBERS)
         axis.set_minor_formatter(NullFormatter())
+
+
+def dots(panel: Any, sizes: Sequence[float], seconds: Mapping[str, Sequence[float]]) -> None:
+    for name, values in seconds.items():
+        panel.scatter(
+            sizes, [1000 * each for each in values], s=9, color=_OTHERS.get(name, _OURS), label=name
+        )
+    panel.grid(color="#e6e6e6")

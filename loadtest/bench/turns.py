@@ -11,10 +11,16 @@ from loadtest.bench.texts import digest
 Contender = Callable[[Sequence[Any]], tuple[list[float], str]]
 
 
-def timed(call: Callable[[Any], Any], ids_of: Callable[[Any], Iterable[int]] = lambda ids: ids) -> Contender:
+def timed(
+    call: Callable[[Any], Any],
+    ids_of: Callable[[Any], Iterable[int]] = lambda ids: ids,
+    prepare: Callable[[Any], Any] = lambda value: value,
+) -> Contender:
+    """Only `call` is timed."""
+
     def run(inputs: Sequence[Any]) -> tuple[list[float], str]:
         seconds, digests = [], ""
-        for value in inputs:
+        for value in map(prepare, inputs):
             started = time.perf_counter()
             result = call(value)
             seconds.append(time.perf_counter() - started)

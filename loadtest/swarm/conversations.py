@@ -1,4 +1,4 @@
-"""Endless conversations that no history cache has seen, made from a few whose answers are known.
+"""Endless conversations that the server has not seen, made from a few whose answers are known.
 
 Every message ends with a stamp of a few words, which is drawn anew for each conversation. Its ids replace
 those of the blank stamp in the known answer, so the load generator need encode nothing during the run.

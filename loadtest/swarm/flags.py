@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from loadtest.swarm.workload import SCENARIOS
+from tokend.text.synth.agents import AGENT_BYTES
 
 
 def _amount(text: str) -> float:
@@ -41,6 +42,7 @@ def add_flags(parser: Any, **private_settings: object) -> None:
     add("--agent-tokens", 2000, _count, "Ids in the first turn of a conversation.")
     add("--agent-turns", 16, _count, "Turns in a conversation.")
     add("--agent-turn-tokens", 500, _count, "Ids that each turn adds.")
+    add("--coder-bytes", AGENT_BYTES, _count, "The size to which a coding agent's chat grows.")
     add(
         "--history", "fresh", str, "Whether conversations are new to the server.", choices=["fresh", "cached"]
     )

@@ -1,7 +1,7 @@
 """A locust user that behaves like an LLM frontend."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from time import monotonic
 from typing import Any, ClassVar, TypeVar
@@ -10,6 +10,8 @@ import gevent
 from gevent.pool import Group
 from locust import User, task
 
+from loadtest.swarm.agents import AgentStep
+from loadtest.swarm.conversations import Turn
 from loadtest.swarm.workload import Workload
 from tokend_client import Client, Encoding, TokendError
 
@@ -39,7 +41,9 @@ class Frontend(User):
     def on_start(self) -> None:
         self._options: Any = self.environment.parsed_options
         self._waiting = Group()
-        self._turns = {kind: each.turns() for kind, each in self.workload.conversations.items()}
+        self._turns: dict[str, Iterator[Turn | AgentStep]] = {
+            kind: each.turns() for kind, each in self.workload.conversations.items()
+        }
         self._due = monotonic()
 
     def on_stop(self) -> None:

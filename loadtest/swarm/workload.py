@@ -9,9 +9,11 @@ import numpy as np
 
 from harness.photographs import chat_about, photograph
 from loadtest.cases import Cases
+from loadtest.swarm.agents import Agents
 from loadtest.swarm.conversations import Conversations, Messages
 from tokend.errors import StartupError
 from tokend.text.synth import read_corpus
+from tokend.text.synth.agents import AgentApi
 from tokend_client.requests import Api
 
 # The kinds of work that are chats, and the API whose body each sends to Render.
@@ -22,9 +24,11 @@ _APIS: dict[str, Api | None] = {
     "responses": "responses",
     "images": "chat",
 }
+# Coding agents, with tools, and their APIs.
+_CODERS: dict[str, AgentApi] = {"coder": "chat", "coder-messages": "messages", "coder-responses": "responses"}
 # How often each kind of work comes up in a scenario.
 SCENARIOS = {
-    **{kind: {kind: 1} for kind in ("short", "long", "stream", *_APIS)},
+    **{kind: {kind: 1} for kind in ("short", "long", "stream", *_APIS, *_CODERS)},
     "mix": {"short": 70, "long": 5, "agent": 20, "stream": 5},
 }
 
@@ -44,6 +48,7 @@ class Settings:
     agent_tokens: int
     agent_turns: int
     agent_turn_tokens: int
+    coder_bytes: int
     history: str
     images: int
     stream_tokens: int
@@ -51,9 +56,8 @@ class Settings:
 
 class Workload:
     def __init__(self, settings: Settings) -> None:
-        cases = Cases(
-            settings.source, read_corpus(Path(settings.corpus)) if settings.corpus else None, settings.seed
-        )
+        corpus = read_corpus(Path(settings.corpus) if settings.corpus else None)
+        cases = Cases(settings.source, corpus, settings.seed)
         self.weights = SCENARIOS[settings.scenario]
         if "short" in self.weights:
             self.short = itertools.cycle(cases.texts(settings.prompts, settings.short_tokens))
@@ -61,10 +65,14 @@ class Workload:
             self.long = itertools.cycle(cases.texts(settings.long_prompts, settings.long_tokens))
         if "stream" in self.weights:
             self.streams = itertools.cycle(cases.streams(settings.prompts, settings.stream_tokens))
-        self.conversations: dict[str, Conversations] = {}
+        self.conversations: dict[str, Conversations | Agents] = {}
         for kind in self.weights.keys() & _APIS.keys():
             known = _photo_chats(cases, settings) if kind == "images" else _agent_chats(cases, settings)
             self.conversations[kind] = Conversations(cases, _APIS[kind], known, settings.history == "fresh")
+        for kind in self.weights.keys() & _CODERS.keys():
+            self.conversations[kind] = Agents(
+                cases, _CODERS[kind], corpus, settings.seed, settings.coder_bytes, settings.history == "fresh"
+            )
 
 
 def _agent_chats(cases: Cases, settings: Settings) -> list[list[Messages]]:

@@ -37,6 +37,19 @@ def test_separate_runs_write_the_same_json_lines():
     assert [len(reference("demo").encode(row["prompt"]).ids) for row in rows] == [64] * 5
 
 
+@pytest.mark.parametrize(
+    ("api", "field"), [("chat", "messages"), ("messages", "messages"), ("responses", "input")]
+)
+def test_agents_take_turns_and_resend_their_history(client, api, field):
+    lines = (
+        CliRunner().invoke(command.synth, ["demo", "--agent", api, "--count", "2"]).stdout_bytes.splitlines()
+    )
+    first, other, second = map(json.loads, lines[:3])
+    assert second[field][: len(first[field])] == first[field] != other[field] and len(first["tools"]) == 25
+    assert 380_000 < len(lines[-1]) < 430_000
+    assert len(client.render(lines[0], api)) < len(client.render(lines[30], api))
+
+
 def test_a_closed_pipe_ends_the_run_quietly():
     arguments = [*TOKEND, "--count", "1000000", "--tokens", "200"]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

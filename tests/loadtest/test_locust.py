@@ -23,6 +23,7 @@ LOCUST = [sys.executable, "-m", "locust", "-f", "loadtest/locustfile.py"]
 SMALL = [
     *("--prompts", "8", "--long-prompts", "2", "--long-tokens", "8000", "--agent-tokens", "100"),
     *("--agent-turns", "4", "--agent-turn-tokens", "50", "--stream-tokens", "16", "--token-interval-ms", "0"),
+    *("--coder-bytes", "60000"),
     *("--users", "4", "--spawn-rate", "100", "--stop-timeout", "30", "--max-p99-ms", "60000"),
 ]
 STREAM = {"stream open", "stream step", "stream finish"}
@@ -53,7 +54,7 @@ def calls(done):
 
 @pytest.mark.parametrize(
     ("scenario", "rate", "names"),
-    [("long", 10, {"long"}), ("messages", 0, {"messages"}), ("stream", 5, STREAM)],
+    [("long", 10, {"long"}), ("messages", 0, {"messages"}), ("coder", 0, {"coder"}), ("stream", 5, STREAM)],
 )
 def test_scenario(server, scenario, rate, names):
     done = run(headless(server, "--scenario", scenario, "--rate", rate))

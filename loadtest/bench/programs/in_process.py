@@ -12,7 +12,7 @@ from typing import Any
 
 from loadtest.bench.turns import timed
 
-OURS = "tokend's engine"
+OURS = "tokend's kernel"
 
 
 @dataclass
@@ -27,13 +27,13 @@ class Library:
 def load(name: str, folder: str) -> Library:
     path = f"{folder}/tokenizer.json"
     if name == OURS:
-        engine = importlib.import_module("tokend.text.loading").load_model(folder, "auto").engine
+        backend = importlib.import_module("tokend.text.loading").load_model(folder, "auto").backend
         return Library(
-            lambda text: engine.encode([text.encode()], add_special_tokens=True, split_special_tokens=False)[
+            lambda text: backend.encode([text.encode()], add_special_tokens=True, split_special_tokens=False)[
                 0
             ],
             lambda packed: memoryview(packed).cast("I"),
-            lambda packed: engine.decode([packed], skip_special_tokens=True)[0].decode(),
+            lambda packed: backend.decode([packed], skip_special_tokens=True)[0].decode(),
             lambda packed: packed,
         )
     module = importlib.import_module(name.split()[0])

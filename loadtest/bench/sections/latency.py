@@ -14,7 +14,7 @@ from loadtest.bench.contenders import SIDECAR, VLLM
 from loadtest.bench.lab import LIBRARIES, Lab
 from loadtest.bench.models import HEADLINE, TITLES
 from loadtest.bench.report import number, size_name, table, times
-from loadtest.bench.texts import KB, Fresh, as_chat
+from loadtest.bench.texts import KB, Fresh
 from loadtest.bench.turns import Contender, in_turns, timed
 
 _LONG = 128 * KB
@@ -49,9 +49,9 @@ def measure(lab: Lab) -> str:
     return f"""
 ## Latency
 
-Milliseconds of a lone call from Python, and tokend's speed as a multiple of `vllm-rs render`'s. Over gRPC
-the result is the ids' buffer; over HTTP, a list. Chats are request bodies, written by msgspec, with turns
-of 2 KB.
+Milliseconds of a lone call, and tokend's speed as a multiple of `vllm-rs render`'s. gRPC goes through the
+Python client; HTTP, for both servers, through a raw socket, from the request's bytes to the reply's.
+A chat is one message.
 
 {table(["", "", *TITLES.values()], rows)}
 
@@ -67,15 +67,28 @@ def _measure(lab: Lab, model: str) -> dict[str, Medians]:
         # A server for each route, since both get the same texts.
         client = stack.enter_context(stack.enter_context(lab.tokend(model=model)).client())
         prompts = {_GRPC: timed(lambda text: client.encode(text).buffer)}
-        chats = {_GRPC: timed(lambda chat: client.render(msgspec.json.encode({"messages": chat})).buffer)}
+        chats = {
+            _GRPC: timed(
+                lambda body: client.render(body).buffer,
+                prepare=lambda chat: msgspec.json.encode({"messages": chat}),
+            )
+        }
         addresses = {
             _HTTP: stack.enter_context(lab.tokend(model=model)).http,
             VLLM: stack.enter_context(lab.vllm_rs(model=model)).address,
         }
         for name, address in addresses.items():
             exchange = stack.enter_context(callers.http_caller(address))
-            prompts[name] = timed(callers.rendering(exchange, model, "prompt"))
-            chats[name] = timed(callers.rendering(exchange, model, "messages"))
+            prompts[name] = timed(
+                exchange,
+                callers.rendered_ids,
+                lambda text: callers.http_request(callers.COMPLETIONS, model, prompt=text),
+            )
+            chats[name] = timed(
+                exchange,
+                callers.rendered_ids,
+                lambda chat: callers.http_request(callers.CHAT, model, messages=chat),
+            )
         for library in LIBRARIES:
             if model == HEADLINE or library != "tokenizers 0.23":
                 prompts[library] = stack.enter_context(lab.in_process(library, model))[0]
@@ -101,7 +114,9 @@ def _measure(lab: Lab, model: str) -> dict[str, Medians]:
         warm = fresh.take(_LONG, lab.size(6, 1)) + fresh.take(256, lab.size(500, 5))
         return {
             "prompt": medians(prompts, str, warm),
-            "chat": medians(chats, as_chat, fresh.take(256, lab.size(200, 5))),
+            "chat": medians(
+                chats, lambda text: [{"role": "user", "content": text}], fresh.take(256, lab.size(200, 5))
+            ),
         }
 
 
