@@ -1,6 +1,7 @@
 """Workers come and go, and callers who did nothing wrong lose nothing."""
 
 import contextlib
+import multiprocessing
 import os
 import random
 import signal
@@ -9,12 +10,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from harness.server import Server, wait_until
 from harness.volume import project
+from loadtest.cases import TextCase
 from loadtest.faults import holders, plain_clients, probes
 from loadtest.faults.bystander import (
     ask_plainly,
@@ -24,13 +27,15 @@ from loadtest.faults.bystander import (
     report_outcomes,
     retrying,
 )
-from loadtest.faults.plain_clients import TRANSPORTS, PlainClient, Transport
+from loadtest.faults.plain_clients import TRANSPORTS, PlainClient
 from loadtest.faults.trial import MIB, Trial
 from tokend.text.loading.sources import Source, read_files
 from tokend_client import TokendError
 
 _PIPELINED = 10
 _WORKERS = 4
+# Callers in another process stop by then, whatever has become of this one.
+_MOST_SECONDS = 600
 _FATAL_CHARACTERS, _FATAL_RISE = 16_000_000, 24 * MIB
 _TEMPLATE = "{%% for message in messages %%}Edition %d: {{ message.content }}\n{%% endfor %%}"
 
@@ -57,36 +62,46 @@ def _reload_edits(server: Server, edit: Callable[[int], object], count: int) -> 
 
 def keep_alive(trial: Trial) -> None:
     """900 HTTP callers and 100 gRPC ones pause for up to 1 s and never retry, across 10 reloads."""
-    cases, done = trial.cases(trial.source).texts(16, 48), threading.Event()
-    callers: list[Transport] = [
-        "HTTP" if number % 10 else "gRPC" for number in range(trial.amount(100, 1000))
-    ]
-
-    def keep_calling(number: int) -> list[str]:
-        rng, outcomes = random.Random(number), []
-        with PlainClient.of(server) as client:
-            while not done.is_set():
-                time.sleep(rng.random())
-                outcomes.append(ask_plainly(client, callers[number], rng.choice(cases)))
-        return outcomes
-
+    cases, callers = trial.cases(trial.source).texts(16, 48), trial.amount(100, 1000)
+    stopped, stop = multiprocessing.Pipe(duplex=False)
     with (
         _edited_model(trial) as (folder, edit),
         Server(folder, workers=2) as server,
-        ThreadPoolExecutor(len(callers)) as threads,
+        # Or the polite caller would be timing this process's GIL.
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
     ):
+        calling = process.submit(_call_with_pauses, server.address, server.http, cases, callers, stopped)
         try:
-            results = threads.map(keep_calling, range(len(callers)))
-            wait_until(lambda: server.metric("tokend_requests_total") >= len(callers))
+            wait_until(lambda: server.metric("tokend_requests_total") >= 2 * callers, 60)
             with polite_caller(trial, plainly(server), excused=probes.lost_by_a_drain()):
                 reloaded = _reload_edits(server, edit, trial.amount(1, 10))
         finally:
-            done.set()
-        outcomes = Counter(outcome for each in results for outcome in each)
+            stop.send(None)
+        outcomes = calling.result()
         trial.require("Every reload succeeds", reloaded)
         trial.note("Keep-alive callers: calls", outcomes.total())
         report_outcomes(trial, "Keep-alive callers", outcomes, probes.lost_by_a_drain())
         probes.require_unharmed(trial, server)
+
+
+def _call_with_pauses(
+    grpc_address: str, http_address: str, cases: list[TextCase], callers: int, stopped: Connection
+) -> Counter[str]:
+    done = threading.Event()
+
+    def keep_calling(number: int) -> list[str]:
+        rng, outcomes = random.Random(number), []
+        with PlainClient(grpc_address, http_address) as client:
+            while not done.is_set():
+                time.sleep(rng.random())
+                outcomes.append(ask_plainly(client, "HTTP" if number % 10 else "gRPC", rng.choice(cases)))
+        return outcomes
+
+    with ThreadPoolExecutor(callers) as threads:
+        results = threads.map(keep_calling, range(callers))
+        stopped.poll(_MOST_SECONDS)
+        done.set()
+        return Counter(outcome for each in results for outcome in each)
 
 
 def pipelined_drain(trial: Trial) -> None:
