@@ -83,7 +83,17 @@ class Overloaded(RequestError):
 
 
 class Unimplemented(RequestError):
+    """The engine may have an answer that tokend cannot give exactly. With --upstream, it is asked."""
+
     status = Status.UNIMPLEMENTED
+
+
+class UnsupportedField(Unimplemented):
+    """`field` and `where` are as in `BadField`."""
+
+    def __init__(self, field: str, fault: str, where: str = "") -> None:
+        super().__init__(f"{where or field} {fault}")
+        self.field = field
 
 
 class Cancelled(RequestError):
@@ -95,6 +105,12 @@ class Expired(RequestError):
 
 
 class Draining(RequestError):
+    status = Status.UNAVAILABLE
+
+
+class EngineUnavailable(RequestError):
+    """The message never quotes a request, so it may be logged."""
+
     status = Status.UNAVAILABLE
 
 
