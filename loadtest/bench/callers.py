@@ -13,7 +13,6 @@ import msgspec
 
 from loadtest.bench.models import HEADLINE
 from loadtest.bench.programs import plain_sidecar
-from loadtest.load_generator import closed_loop as closed_loop
 
 T = TypeVar("T")
 R = TypeVar("R")
