@@ -35,7 +35,7 @@ class PatternCuts {
     ends_spaces_ = bit(kAlpha) | symbols | (digits_first ? 0 : bit(kDigit));
 
     for (char32_t code = 0; code < 128; ++code) ascii_[code] = kind_of(code);
-    std::fill_n(ascii_ + 'a', 26, kSmall), std::fill_n(ascii_ + 'A', 26, kCapital);
+    for (size_t i = 0; i < 26; ++i) ascii_['a' + i] = kSmall, ascii_['A' + i] = kCapital;
     ascii_[' '] = kSpaceBar, ascii_['/'] = kSlash, ascii_['\''] = kApostrophe;
     for (char blank : {'\t', '\v', '\f'}) ascii_[size_t(blank)] = kTab;
     ascii_['\n'] = ascii_['\r'] = gpt2 ? kTab : kLineEnd;
