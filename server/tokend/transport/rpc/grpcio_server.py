@@ -7,6 +7,7 @@ metric counts it.
 
 import asyncio
 import contextlib
+import logging
 import math
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -63,6 +64,7 @@ class GrpcioServer(grpc.GenericRpcHandler):
         self._handlers = {path: self._handler(method) for path, method in by_path.items()}
         self._refusals = {path: self._refusal(method.name) for path, method in by_path.items() if method.name}
         self._unread = _UnreadReplies()
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_departure)
         self._server = grpc.aio.server(
             handlers=[self], options=_options(self._service.limits, max_connection_age)
         )
@@ -225,3 +227,8 @@ def _set_status(context: Context, error: RequestError) -> None:
     """Not `context.abort`, whose exception ties the request's bytes into a reference cycle."""
     context.set_code(_CODES[as_request_error(error).status])
     context.set_details(error.detail)
+
+
+def _is_not_a_departure(record: logging.LogRecord) -> bool:
+    """grpcio logs an error when a caller leaves in the middle of a reply, so callers could fill the log."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
