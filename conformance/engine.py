@@ -1,10 +1,14 @@
 """Installs and runs the real vLLM. Its render server needs neither weights nor a GPU."""
 
 import contextlib
+import functools
 import http.client
 import os
+import shutil
+import signal
 import socket
 import subprocess
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -13,6 +17,8 @@ from conformance.suites import BUILD, DATE, Suite
 from harness.server import wait_until
 
 VERSION = "0.36.0"
+PLUGIN_FLAGS = ["--tokenizer-mode", "tokend"]
+RECONFIGURABLE = ["--middleware", "conformance.vllm_middleware.reconfigure"]
 
 _HERE = Path(__file__).parent
 # Their own requirements would bring CUDA.
@@ -38,29 +44,58 @@ def environment() -> Path:
         print(f"Installing vLLM {VERSION} in {prefix}, which takes 4 GB...", flush=True)
         create = ["micromamba", "create", "-q", "-y", "-p", str(prefix), "-c", "conda-forge"]
         subprocess.run([*create, "python=3.11", "torchvision=0.28.0=cpu*", "uv"], check=True)
-        install = [f"{prefix}/bin/uv", "pip", "install", "-q", "-p", f"{prefix}/bin/python"]
-        subprocess.run([*install, "-r", str(_HERE / "vllm-requirements.txt")], check=True)
-        subprocess.run([*install, "--no-deps", *_WITHOUT_DEPENDENCIES], check=True)
+        uv = [f"{prefix}/bin/uv", "pip", "install", "-q", "-p", f"{prefix}/bin/python"]
+        subprocess.run([*uv, "-r", str(_HERE / "vllm-requirements.txt")], check=True)
+        subprocess.run([*uv, "--no-deps", *_WITHOUT_DEPENDENCIES], check=True)
     return prefix
 
 
 def trl_templates() -> Path:
     target = BUILD / "trl"
     if not target.exists():
-        pip = [f"{environment()}/bin/python", "-m", "pip", "install", "-q", "--disable-pip-version-check"]
-        subprocess.run([*pip, "--no-deps", "--target", str(target), "trl==1.20.0"], check=True)
+        install(target, "--no-deps", "trl==1.20.0")
     return target / "trl" / "chat_templates"
+
+
+@functools.cache
+def installed_plugin() -> Path:
+    """A folder for PYTHONPATH, so that vLLM finds the entry point and its own environment stays as it is."""
+    target = BUILD / "plugin"
+    shutil.rmtree(target, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as scratch:  # pip builds in the source's folder.
+        sources = [shutil.copytree(_HERE.parent / name, Path(scratch, name)) for name in ("client", "plugin")]
+        install(target, "--no-deps", *map(str, sources))
+    return target
+
+
+def install(target: Path, *arguments: str) -> None:
+    pip = [f"{environment()}/bin/python", "-m", "pip", "install", "-q", "--disable-pip-version-check"]
+    subprocess.run([*pip, "--target", str(target), *arguments], check=True)
+
+
+def plugin_variables(tokend_address: str) -> dict[str, str]:
+    path = os.pathsep.join(map(str, [installed_plugin(), _HERE.parent]))
+    return {"PYTHONPATH": path, "TOKEND_ADDRESS": tokend_address}
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return int(free.getsockname()[1])
 
 
 @contextlib.contextmanager
 def running(
-    name: str, folder: Path, flags: Sequence[str], variables: Mapping[str, str] | None = None
+    name: str,
+    folder: Path,
+    flags: Sequence[str],
+    variables: Mapping[str, str] | None = None,
+    subcommand: Sequence[str] = ("launch", "render"),
+    port: int | None = None,
 ) -> Iterator[tuple[str, int]]:
-    """Gives its address and its process id."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    """Gives its address and its process id. On leaving, it is killed with all of its children."""
+    port = port or free_port()
     # The folder is named from its parent, so that hashes that cover the name are the same on any machine.
-    command = [f"{environment()}/bin/vllm", "launch", "render", folder.name, "--served-model-name", name]
+    command = [f"{environment()}/bin/vllm", *subcommand, folder.name, "--served-model-name", name]
     command += ["--host", "127.0.0.1", "--port", str(port), "--enable-auto-tool-choice", *flags]
     BUILD.mkdir(parents=True, exist_ok=True)
     log = BUILD / f"{name}.log"
@@ -72,6 +107,7 @@ def running(
             env={**os.environ, **_VARIABLES, **(variables or {})},
             stdout=output,
             stderr=output,
+            process_group=0,
         ) as process,
     ):
         try:
@@ -80,7 +116,8 @@ def running(
                 raise RuntimeError(f"vLLM did not start; see {log}")
             yield f"127.0.0.1:{port}", process.pid
         finally:
-            process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def run_module(name: str, *arguments: str) -> None:
@@ -91,13 +128,16 @@ def run_module(name: str, *arguments: str) -> None:
 
 
 def flags_for(suite: Suite) -> list[str]:
-    reconfigurable = ["--middleware", "conformance.vllm_middleware.reconfigure"] if suite.template else []
-    return [*suite.vllm_flags, "--trust-request-mm-kwargs", *reconfigurable]
+    return [*suite.vllm_flags, "--trust-request-mm-kwargs", *(RECONFIGURABLE if suite.template else [])]
 
 
 def reconfigure(address: str, suite: Suite) -> None:
-    flags = {**_DEFAULT_FLAGS, "chat_template": str(suite.template), **suite.shared_flags}
+    set_flags(address, {"chat_template": str(suite.template), **suite.shared_flags})
+
+
+def set_flags(address: str, flags: Mapping[str, object]) -> None:
+    """By argparse's names. With "model" among them, it loads that model."""
     with contextlib.closing(http.client.HTTPConnection(address, timeout=300)) as connection:
-        status, reply = post(connection, "/reconfigure", flags)
+        status, reply = post(connection, "/reconfigure", {**_DEFAULT_FLAGS, **flags})
     if status != 200:
-        raise RuntimeError(f"vLLM did not take the flags of {suite.name}: {reply}")
+        raise RuntimeError(f"vLLM did not take the flags {flags}: {reply}")

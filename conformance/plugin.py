@@ -1,18 +1,17 @@
-"""Compares vLLM under the tokend plugin with stock vLLM, while tokend is healthy and while it is not."""
+"""Compares vLLM under the tokend plugin with stock vLLM, while tokend is healthy and while it is not.
+
+One `vllm launch render` loads each model in turn, first as it ships and then with the plugin.
+"""
 
 import contextlib
-import functools
-import http.client
 import json
 import os
 import shutil
 import signal
-import socket
-import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -20,212 +19,258 @@ from typing import Any
 import click
 
 from conformance import engine
-from conformance.answers import post
 from conformance.cases import Case, any_request, long_prompts
+from conformance.claims import require, require_same, send
 from conformance.suites import BUILD, MissingModel, folder_of
 from harness.server import Server, wait_until
+from tokend.text.synth.agents import AgentChat, writer_of
 
-FLAGS = ["--tokenizer-mode", "tokend"]
 SMALL_BUDGET = ["--max-request-bytes=256KiB", "--max-inflight-bytes=256KiB"]
 
-_PARSERS = {"gemma4": "gemma4", "qwen3": "hermes", "smollm2": "hermes"}
+_NAME = "plugin"
+_CHAT = "/v1/chat/completions/render"
+_MIRROR = Path(__file__).parent / "templates" / "mirror_parts.jinja"
+_HEAVY = Case("/v1/completions/render", {"prompt": "Far too long. " * 9000, "truncate_prompt_tokens": 100})
+_MISMATCH = "is not vLLM's tokenizer"
 _KINDS: dict[str, Callable[[Random], Case]] = {
     "requests of every API": any_request,
     "long completions": long_prompts.long_completion,
     "long chats": long_prompts.long_chat,
     "long texts for /tokenize": long_prompts.long_tokenize,
 }
-_PLAIN = Case("/tokenize", {"prompt": "Is anybody there?"})
-_HEAVY = Case("/v1/completions/render", {"prompt": "Far too long. " * 5000, "truncate_prompt_tokens": 100})
-_STARTS_MISMATCHED = "smollm2"
-_MISMATCH = "is not vLLM's tokenizer"
 
 
-@functools.cache
-def installed_client() -> Path:
-    """A folder for PYTHONPATH, so that vLLM finds the entry point and its own environment stays as it is."""
-    target = BUILD / "client"
-    shutil.rmtree(target, ignore_errors=True)
-    with tempfile.TemporaryDirectory() as scratch:  # pip builds in the source's folder.
-        source = shutil.copytree(Path(__file__).parent.parent / "client", Path(scratch, "client"))
-        pip = [
-            f"{engine.environment()}/bin/python",
-            "-m",
-            "pip",
-            "install",
-            "-q",
-            "--disable-pip-version-check",
-        ]
-        subprocess.run([*pip, "--no-deps", "--target", str(target), str(source)], check=True)
-    return target
+@dataclass(frozen=True)
+class _Scenario:
+    model: str
+    # vLLM's, by argparse's names.
+    flags: Mapping[str, object] = field(default_factory=dict)
+    tokend_flags: Sequence[str] = ()
+    offloads_chats: bool = True
+    offloads_texts: bool = True
+    # What vLLM's log must say, once.
+    reason: str = ""
+
+
+_SCENARIOS = {
+    "qwen3": _Scenario("qwen3"),
+    "gemma4": _Scenario("gemma4", {"tool_call_parser": "gemma4"}),
+    "smollm2": _Scenario("smollm2"),
+    # This template prints all that it is given. tokend must also not apply defaults of its own.
+    "mirror": _Scenario(
+        "demo",
+        {"chat_template": str(_MIRROR), "default_chat_template_kwargs": {"enable_thinking": False}},
+        [f"--chat-template={_MIRROR}", "--escape-content"],
+    ),
+    "prompt_embeds": _Scenario("smollm2", {"enable_prompt_embeds": True}, reason="with prompt embeddings"),
+    "other_template": _Scenario(
+        "demo", {"chat_template": str(_MIRROR)}, offloads_chats=False, reason="has another template"
+    ),
+    "other_format": _Scenario(
+        "demo",
+        {"chat_template": str(_MIRROR), "chat_template_content_format": "string"},
+        [f"--chat-template={_MIRROR}"],
+        offloads_chats=False,
+        reason="differs on a probe (one message)",
+    ),
+    "gptoss": _Scenario("gptoss", {"tool_call_parser": "openai"}, offloads_chats=False, reason="for gpt-oss"),
+    "deepseek4": _Scenario("deepseek4", {"tool_call_parser": "deepseek_v4"}),
+    "tekken": _Scenario(
+        "tekken", {"tool_call_parser": "mistral"}, offloads_texts=False, reason="for Mistral's tokenizer"
+    ),
+}
 
 
 @contextlib.contextmanager
 def overloading(server: Server) -> Iterator[None]:
-    """Unfinished uploads fill a SMALL_BUDGET, so that a prompt of 64 KB or more is refused."""
-    host, port = server.http.rsplit(":", 1)
+    """Open decode sequences of many callers fill a SMALL_BUDGET, so that a prompt of 100 KB is refused."""
     with contextlib.ExitStack() as stack:
-        for _ in range(12):
-            upload = stack.enter_context(socket.create_connection((host, int(port))))
-            upload.sendall(
-                b"POST /tokenize HTTP/1.1\r\nhost: a\r\ncontent-length: 20001\r\n\r\n" + b" " * 20000
-            )
-        wait_until(lambda: server.metric("tokend_inflight_bytes") >= 200_000)
+        for _ in range(64):
+            client = stack.enter_context(server.client())
+            for _ in range(8):
+                stack.enter_context(client.decode_stream([5]))
+            if server.metric("tokend_inflight_bytes") >= 200_000:
+                break
         yield
     wait_until(lambda: not server.metric("tokend_inflight_bytes"))
 
 
+def agent_chats(count: int) -> list[Case]:
+    """The first steps of one conversation."""
+    chat = AgentChat(writer_of(Path(__file__).read_text() + " Grüße aus 東京", 0), 0, 100_000)
+    return [Case(_CHAT, chat.body(steps)) for steps in range(count)]
+
+
+def calls(server: Server, method: str) -> int:
+    return int(server.metric("tokend_requests_total", method=method, status="OK"))
+
+
 @dataclass(frozen=True)
 class _Vllm:
-    name: str
     address: str
+    tokend_address: str
+
+    def load(self, scenario: _Scenario, mode: str) -> None:
+        flags = {
+            "model": str(folder_of(scenario.model)),
+            "tokenizer_mode": mode,
+            "tool_call_parser": "hermes",
+        }
+        flags_reset = {"chat_template": None, "enable_prompt_embeds": False}
+        engine.set_flags(self.address, {**flags, **flags_reset, **scenario.flags})
+
+    def tokend(self, model: str, *flags: str) -> Server:
+        return Server(folder_of(model), f"--listen={self.tokend_address}", *flags)
 
     def ask(self, case: Case) -> tuple[int, Any]:
-        """The status and the whole reply, less what names the server or the request."""
-        with contextlib.closing(http.client.HTTPConnection(self.address, timeout=300)) as connection:
-            status, reply = post(connection, case.path, {"model": self.name, **case.body})
+        """The status and the whole reply, less what names the request."""
+        status, reply = send(self.address, case.path, {"model": _NAME, **case.body})
         given = case.body.get("prompt")
         if status != 200 and isinstance(given, list) and sum(type(each) is not int for each in given) > 1:
             return status, []  # Its prompts run at once, and the error is that of the first to fail.
         prompts = reply if isinstance(reply, list) else [reply]
-        return status, [{**prompt, "model": None, "request_id": None} for prompt in prompts]
+        return status, [{**prompt, "request_id": None} for prompt in prompts]
 
     def ask_all(self, cases: Sequence[Case]) -> list[tuple[int, Any]]:
         with ThreadPoolExecutor(4) as pool:
             return list(pool.map(self.ask, cases))
 
     def log(self) -> str:
-        return (BUILD / f"{self.name}.log").read_text()
+        return (BUILD / f"{_NAME}.log").read_text()
+
+    def await_offloading(self, server: Server, case: Case) -> None:
+        """It counts ids, not calls, since the probes are calls too."""
+
+        def is_offloaded() -> bool:
+            method = "Render" if case.path == _CHAT else "Encode"
+            before = server.metric("tokend_tokens_total"), calls(server, method)
+            status, [reply] = self.ask(case)
+            if status != 200:
+                raise click.ClickException(f"vLLM refused a request: {reply}")
+            ids = server.metric("tokend_tokens_total") - before[0]
+            return ids == len(reply["token_ids"]) and calls(server, method) == before[1] + 1
+
+        wait_until(is_offloaded, 90)
 
 
-def _require(condition: object, claim: str) -> None:
-    if not condition:
-        raise click.ClickException(f"it is not so that {claim}; see the logs in {BUILD}")
-    click.echo(f"ok: {claim}")
+def _generate(make: Callable[[Random], Case], seed: str, count: int) -> list[Case]:
+    return [make(Random(f"{seed} {index}")) for index in range(count)]
 
 
-def _encodes(server: Server) -> int:
-    return int(server.metric("tokend_requests_total", method="Encode"))
+def _check_scenario(vllm: _Vllm, scenario: _Scenario, count: int) -> None:
+    kinds = {
+        what: _generate(make, what, count if "API" in what else count // 4) for what, make in _KINDS.items()
+    }
+    if scenario.model == "gemma4":
+        kinds["long chats with images"] = _generate(long_prompts.long_image_chat, "images", count // 20)
+    # Few tools and short results, to fit the context.
+    chats = [_shortened(case) for case in agent_chats(3)]
+    vllm.load(scenario, "auto")
+    expected = {what: vllm.ask_all(cases) for what, cases in (kinds | {"agents": chats}).items()}
+    logged = len(vllm.log())
+    with vllm.tokend(scenario.model, *scenario.tokend_flags) as server:
+        vllm.load(scenario, "tokend")
+        require("go to tokend at" in vllm.log()[logged:], "the probes pass")
+        if scenario.offloads_chats:
+            vllm.await_offloading(server, chats[-1])
+            before = calls(server, "Render")
+            require_same("agents' chats", chats, expected["agents"], vllm.ask_all(chats))
+            require(calls(server, "Render") - before == len(chats), "tokend rendered each of them")
+        for what, cases in kinds.items():
+            before = calls(server, "Encode")
+            require_same(what, cases, expected[what], vllm.ask_all(cases))
+            if scenario.offloads_texts and "chats" not in what and "API" not in what:
+                require(
+                    (texts := calls(server, "Encode") - before) > len(cases) / 2, f"tokend got {texts} texts"
+                )
+        # By now most setups have been probed.
+        what, before = next(iter(kinds)), calls(server, "Render")
+        require_same(f"{what}, again", kinds[what], expected[what], vllm.ask_all(kinds[what]))
+        click.echo(f"    with {calls(server, 'Render') - before} calls of Render, probes included")
+    if scenario.reason:
+        require(vllm.log().count(scenario.reason) == 1, f"the log says once: {scenario.reason}")
 
 
-def _compare(what: str, cases: Sequence[Case], stock: _Vllm, plugin: _Vllm) -> None:
-    expected, actual = stock.ask_all(cases), plugin.ask_all(cases)
-    for case, theirs, ours in zip(cases, expected, actual, strict=True):
-        if ours != theirs:
-            (BUILD / "plugin-difference.json").write_text(json.dumps([case, theirs, ours]))
-            break
-    refused = sum(status != 200 for status, _ in expected)
-    _require(
-        actual == expected and refused < len(cases), f"{len(cases)} {what} ({refused} refused) are the same"
-    )
+def _shortened(case: Case) -> Case:
+    messages = [message | {"content": message["content"][:30]} for message in case.body["messages"]]
+    return Case(case.path, {"messages": messages, "tools": case.body["tools"][:1], "cache_salt": "tenant"})
 
 
-def _await_offloading(plugin: _Vllm, server: Server) -> None:
-    """It counts ids, not calls, since the probes are calls too."""
-    case = Case("/tokenize", {"prompt": "Is anybody there? " * 30})
+def _check_faults(vllm: _Vllm) -> None:
+    chat, model = _shortened(agent_chats(3)[-1]), "smollm2"
+    cases = [*[chat] * 8, *_generate(long_prompts.long_chat, "faults", 24), *[_HEAVY] * 4]
+    vllm.load(_Scenario(model), "auto")
+    expected, logged = vllm.ask_all(cases), len(vllm.log())
 
-    def is_offloaded() -> bool:
-        before = server.metric("tokend_tokens_total")
-        _, [reply] = plugin.ask(case)
-        return bool(server.metric("tokend_tokens_total") - before == reply["count"])
+    def compare(when: str) -> None:
+        require_same(f"requests {when}", cases, expected, vllm.ask_all(cases))
 
-    _require(wait_until(is_offloaded, 120), "prompts go to tokend")
-
-
-def _check_model(model: str, count: int, address: str) -> None:
-    folder = folder_of(model)
-    variables = {"PYTHONPATH": str(installed_client()), "TOKEND_ADDRESS": address, "TOKEND_MIN_CHARS": "0"}
-    flags = ["--tool-call-parser", _PARSERS[model], "--max-model-len", str(long_prompts.MAX_MODEL_LEN)]
-
-    def cases(make: Callable[[Random], Case], seed: str, number: int = count) -> list[Case]:
-        return [make(Random(f"{seed} {index}")) for index in range(number)]
-
-    def tokend(source: Path = folder, *more: str) -> Server:
-        return stack.enter_context(Server(source, f"--listen={address}", *more))
-
-    def vllm(name: str, more: Sequence[str]) -> _Vllm:
-        return _Vllm(name, stack.enter_context(engine.running(name, folder, [*flags, *more], variables))[0])
-
-    def compare_chats(when: str) -> None:
-        _compare(f"chats {when}", cases(long_prompts.long_chat, when, 40), stock, plugin)
-
-    with contextlib.ExitStack() as stack:
-        server = tokend(folder_of("demo") if model == _STARTS_MISMATCHED else folder)
-        with ThreadPoolExecutor() as pool:
-            stock, plugin = pool.map(vllm, [f"{model}-stock", f"{model}-plugin"], [[], FLAGS])
-        before = _encodes(server)
-        stock.ask(_PLAIN)
-        _require(_encodes(server) == before, "a plugin that is not chosen makes no call")
-        if model == _STARTS_MISMATCHED:
-            _require(
-                _MISMATCH in plugin.log() and "go to tokend" not in plugin.log(), "the probes fail at start"
-            )
-            compare_chats("after that")
-            server.stop()
-            _await_offloading(plugin, server := tokend())
-        _require("go to tokend" in plugin.log(), "the probes pass")
-        images = {"long chats with images": long_prompts.long_image_chat} if model == "gemma4" else {}
-        for what, make in (_KINDS | images).items():
-            before, chosen = _encodes(server), cases(make, what, count // 5 if what in images else count)
-            _compare(what, chosen, stock, plugin)
-            _require(
-                (calls := _encodes(server) - before) > len(chosen) / 3, f"tokend got {calls} of their prompts"
-            )
-
+    with vllm.tokend("demo") as server:
+        vllm.ask(chat)
+        require(not server.metric("tokend_requests_total"), "a plugin that is not chosen makes no call")
+        vllm.load(_Scenario(model), "tokend")
+        require(_MISMATCH in vllm.log()[logged:], "the probes fail while tokend serves other files")
+        compare("after that")
+    with vllm.tokend(model) as server:
+        vllm.await_offloading(server, chat)
         [worker] = server.worker_pids()
         os.kill(worker, signal.SIGSTOP)
-        compare_chats("while tokend is frozen")
+        compare("while tokend is frozen")
         for pid in (server.process.pid, worker):
             with contextlib.suppress(ProcessLookupError):  # The supervisor may have killed it.
                 os.kill(pid, signal.SIGKILL)
-        server.stop()
-        compare_chats("after tokend is killed")
-        _await_offloading(plugin, server := tokend(folder, *SMALL_BUDGET))
-        compare_chats("after tokend is restarted")
+    compare("after tokend is killed")
+    with vllm.tokend(model, *SMALL_BUDGET) as server:
+        vllm.await_offloading(server, chat)
+        compare("after tokend is restarted")
+        vllm.await_offloading(server, chat)
         with overloading(server):
-            _compare("prompts while tokend is overloaded", [_HEAVY] * 4, stock, plugin)
-        _require(
-            server.metric("tokend_requests_total", method="Encode", status="RESOURCE_EXHAUSTED"), "it refused"
-        )
-        _await_offloading(plugin, server)
-        server.stop()
-        server = tokend(folder_of("demo"))
-        wait_until(
-            lambda: plugin.ask(_PLAIN) and server.metric("tokend_requests_total", method="GetInfo"), 120
-        )
-        wait_until(lambda: _MISMATCH in plugin.log())
-        compare_chats("while tokend serves other files")
-        server.stop()
-        _await_offloading(plugin, tokend())
-        _require((lines := plugin.log().count("Tokenizing locally")) <= 6, f"all that took {lines} warnings")
+            compare("while tokend is overloaded")
+        require(server.metric("tokend_requests_total", status="RESOURCE_EXHAUSTED"), "it refused some")
+        vllm.await_offloading(server, chat)
+    with vllm.tokend("demo") as server:
+        wait_until(lambda: vllm.ask(chat) and calls(server, "GetInfo"), 120)
+        compare("once tokend serves other files again")
+    lines = vllm.log()[logged:].count("Tokenizing locally")
+    require(lines <= 6, f"all that took {lines} warnings")
 
 
-def _check_refusal() -> None:
-    """vLLM has a renderer of its own for this architecture, which the plugin's mode would replace."""
-    folder = shutil.copytree(folder_of("demo"), BUILD / "own-renderer", dirs_exist_ok=True)
-    config = {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v3", "index_topk": 2048}
+def _check_own_renderer(vllm: _Vllm) -> None:
+    """tokend has no renderer for this architecture."""
+    folder = shutil.copytree(folder_of("qwen3"), BUILD / "own-renderer", dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text()) | {"unlimited_ocr2": True}
     (folder / "config.json").write_text(json.dumps(config))
-    variables = {"PYTHONPATH": str(installed_client())}
-    flags = [*FLAGS, "--tool-call-parser", "hermes"]
-    with contextlib.suppress(RuntimeError), engine.running(folder.name, folder, flags, variables):
-        pass
-    log = (BUILD / f"{folder.name}.log").read_text()
-    _require("its own code (the deepseek_v32 mode)" in log, "a model with its own renderer does not start")
+    cases, answers = _generate(any_request, "own", 40), []
+    for mode in ("auto", "tokend"):
+        vllm.load(_Scenario("qwen3", {"model": str(folder)}), mode)
+        answers.append(vllm.ask_all(cases))
+    require_same("requests", cases, *answers)
+    require(vllm.log().count("Nothing goes to tokend") == 1, "the log says once that nothing goes to tokend")
+
+
+_CHECKS = {"faults": _check_faults, "own_renderer": _check_own_renderer}
+
+
+def _check(vllm: _Vllm, name: str, count: int) -> None:
+    click.echo(f"The plugin, {name}:")
+    try:
+        _CHECKS[name](vllm) if name in _CHECKS else _check_scenario(vllm, _SCENARIOS[name], count)
+    except MissingModel as error:
+        raise click.ClickException(f"{error}; provide it, or name the other checks") from None
 
 
 @click.command(help=__doc__)
-@click.argument("models", nargs=-1, type=click.Choice(list(_PARSERS)))
-@click.option("--count", type=click.IntRange(50), default=200, show_default=True, help="Cases of each kind.")
-def main(models: tuple[str, ...], count: int) -> None:
-    for model in models or _PARSERS:
-        click.echo(f"The plugin on {model}:")
-        try:
-            with tempfile.TemporaryDirectory() as sockets:
-                _check_model(model, count, f"unix:{sockets}/grpc.sock")
-        except MissingModel as error:
-            raise click.ClickException(f"{error}; provide it, or name the other models") from None
-    if not models:
-        _check_refusal()
+@click.argument("checks", nargs=-1, type=click.Choice([*_SCENARIOS, *_CHECKS]))
+@click.option("--count", type=click.IntRange(100), default=600, show_default=True, help="Requests a model.")
+def main(checks: tuple[str, ...], count: int) -> None:
+    flags = [*engine.RECONFIGURABLE, "--tool-call-parser=hermes", "--disable-uvicorn-access-log"]
+    flags += [f"--max-model-len={long_prompts.MAX_MODEL_LEN}"]
+    with tempfile.TemporaryDirectory() as sockets:
+        tokend_address = f"unix:{sockets}/grpc.sock"
+        variables = engine.plugin_variables(tokend_address) | {"TOKEND_MIN_CHARS": "0"}
+        with engine.running(_NAME, folder_of("demo"), flags, variables) as (address, _):
+            for name in checks or [*_SCENARIOS, *_CHECKS]:
+                _check(_Vllm(address, tokend_address), name, count)
 
 
 if __name__ == "__main__":

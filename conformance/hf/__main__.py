@@ -22,8 +22,7 @@ _GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def main(models: tuple[str, ...], count: int) -> None:
     python, langchain = f"{engine.environment()}/bin/python", BUILD / "langchain"
     if not langchain.exists():
-        pip = [python, "-m", "pip", "install", "-q", "--disable-pip-version-check"]
-        subprocess.run([*pip, "--target", str(langchain), "langchain-text-splitters==1.2.0"], check=True)
+        engine.install(langchain, "langchain-text-splitters==1.2.0")
     try:
         sources = [f"{name}={folder_of(name)}" for name in models or ("gemma4", "qwen3", "gptoss")]
     except MissingModel as error:

@@ -16,14 +16,25 @@ spec:
         supplementalGroups: [10001]
       initContainers:
         - name: tokend
-          # A native sidecar: it is ready before the frontend starts, and stops after the frontend has.
+          # A native sidecar: it starts before the frontend, and stops after the frontend has.
           restartPolicy: Always
           image: registry.example.com/tokend:0.2.0
+          # A pod is not ready while any of its containers is down or fails a probe, and vLLM does not need
+          # this one. So it has no probes, and it restarts tokend itself. tokend replaces its stuck workers.
+          command:
+            - sh
+            - -c
+            - |
+              trap 'kill $! && wait; exit 0' TERM
+              while :; do
+                tokend "$@" & wait $!
+                sleep 1 & wait $!
+              done
+            - sh
           args:
             - serve
             # Add @COMMIT, so that pods started on different days have the same files.
             - HuggingFaceTB/SmolLM2-135M-Instruct
-            # The ids of AutoTokenizer, which is what vLLM runs.
             - --listen=unix:/run/tokend/grpc.sock
             - --http=unix:/run/tokend/http.sock
             # Only health and metrics can be reached from outside the pod.
@@ -39,21 +50,6 @@ spec:
           resources:
             requests: { cpu: "2", memory: 2Gi }
             limits: { cpu: "2", memory: 2Gi }
-          startupProbe:
-            httpGet: { path: /readyz, port: tokend-monitor }
-            periodSeconds: 1
-            failureThreshold: 300
-          # It takes the whole pod out of service. Drop it to let vLLM go on with its own tokenizer.
-          readinessProbe:
-            httpGet: { path: /readyz, port: tokend-monitor }
-            periodSeconds: 2
-            timeoutSeconds: 2
-            failureThreshold: 3
-          livenessProbe:
-            httpGet: { path: /healthz, port: tokend-monitor }
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 3
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true
@@ -65,8 +61,8 @@ spec:
             - { name: tokend-tmp, mountPath: /tmp }
       containers:
         - name: vllm
-          # vLLM's image, after `pip install ./client`. See docs/vllm.md.
-          image: registry.example.com/vllm-with-tokend-client:0.36.0
+          # vLLM's image, after `pip install ./client ./plugin`. See docs/vllm.md.
+          image: registry.example.com/vllm-with-tokend:0.36.0
           command: [vllm, serve]
           # The same model as tokend's. Its @COMMIT is --revision here.
           args: [HuggingFaceTB/SmolLM2-135M-Instruct, --tokenizer-mode=tokend, --port=8000]

@@ -1,19 +1,22 @@
 """The Kubernetes and compose files: valid, and in agreement with the server's real flags."""
 
 import json
+import os
+import signal
 import stat
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import kubernetes_validate
 import pytest
 import yaml
+from tokend_vllm import MODE
 
 from tests.deploy.pool import DEPLOY
-from tests.serving import Server, tokend
+from tests.serving import Server, tokend, wait_until
 from tests.tokenizer_files import program, reference
 from tokend.cli.serve import serve
-from tokend_client.vllm_plugin import MODE
 
 
 def resources(name):
@@ -48,12 +51,16 @@ def test_manifests_fit_the_kubernetes_schemas(name, version):
         kubernetes_validate.validate(misspelled, version, strict=True)
 
 
-@pytest.mark.parametrize("name", ["pool.yaml", "sidecar.yaml"])
-def test_probes_and_grace_periods_fit_the_flags(name):
+@pytest.mark.parametrize(
+    ("name", "probes"),
+    [("pool.yaml", {"startupProbe", "readinessProbe", "livenessProbe"}), ("sidecar.yaml", set())],
+)
+def test_probes_and_grace_periods_fit_the_flags(name, probes):
     pod, container = pod_of(name)
     flags = flags_of(container["args"])
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
-    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+    assert {key for key in container if key.endswith("Probe")} == probes
+    for probe in probes:
         assert ports[container[probe]["httpGet"]["port"]] == port_of(flags["monitor"])
     assert pod.get("terminationGracePeriodSeconds", 30) > flags["drain_delay"] + flags["drain_timeout"] + 2
 
@@ -73,7 +80,7 @@ def test_the_pools_parts_refer_to_each_other():
         assert port["port"] == ports[port["targetPort"]] == port_of(address)
 
 
-def test_the_sidecars_flags_serve_the_frontends_address(tmp_path_factory):
+def test_the_sidecar_serves_the_frontends_address_and_restarts_in_place(tmp_path_factory):
     pod, container = pod_of("sidecar.yaml")
     [frontend] = pod["containers"]
     [shared] = frontend["volumeMounts"]
@@ -84,14 +91,24 @@ def test_the_sidecars_flags_serve_the_frontends_address(tmp_path_factory):
     def here(text):
         return text.replace(shared["mountPath"], str(volume)).replace("0.0.0.0:8081", "127.0.0.1:0")
 
-    with Server(*(here(flag) for flag in container["args"] if flag.startswith("--")), workers=2) as server:
-        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-            assert server.get(container[probe]["httpGet"]["path"])[0] == 200
+    flags = [here(flag) for flag in container["args"] if flag.startswith("--")]
+    path = {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
+    with Server(*flags, workers=2, command=container["command"], env=path) as server:
         assert all(path.stat().st_mode & stat.S_IWGRP for path in volume.iterdir() if path.is_socket())
         done = tokend("count", "Hello", env={each["name"]: here(each["value"]) for each in frontend["env"]})
         assert int(done.stdout) == len(reference("demo").encode("Hello").ids)
         [metric] = resources("pool.yaml")[-1]["spec"]["metrics"]
         assert f"# TYPE {metric['pods']['metric']['name']} gauge" in server.get("/metrics")[1]
+
+        # The container's own process outlives tokend, and passes on the signal to stop.
+        [supervisor] = server.worker_pids()
+        os.kill(supervisor, signal.SIGKILL)
+        wait_until(lambda: len(server.logged("ready")) == 2, 120)
+        with server.client() as client:
+            assert client.count("Hello") == int(done.stdout)
+        [supervisor] = server.worker_pids()
+        assert server.stop() == 0
+        assert not Path(f"/proc/{supervisor}").exists()
 
 
 def test_the_compose_file_is_valid_and_its_files_exist():

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from random import Random
 
 from conformance import engine
-from conformance.plugin import FLAGS, installed_client
 from harness.server import Server
 from loadtest.bench.callers import CHAT, http_caller, http_request, rendered_ids
 from loadtest.bench.lab import ALL_CORES, SERVER_CORE, WORK, Lab, cpu_seconds
@@ -51,8 +50,11 @@ class _Totals:
 @contextlib.contextmanager
 def _frontends(lab: Lab, tokend: Server) -> Iterator[dict[str, _Frontend]]:
     """They start at once on every core, and then move to the server's."""
-    plugin = {"PYTHONPATH": str(installed_client()), "TOKEND_ADDRESS": tokend.address}
-    setups: dict[str, tuple[list[str], dict[str, str]]] = {_STOCK: ([], {}), _PLUGIN: (FLAGS, plugin)}
+    plugin = engine.plugin_variables(tokend.address)
+    setups: dict[str, tuple[list[str], dict[str, str]]] = {
+        _STOCK: ([], {}),
+        _PLUGIN: (engine.PLUGIN_FLAGS, plugin),
+    }
     pip = [f"{engine.environment()}/bin/python", "-m", "pip", "install", "-q", "--no-deps", "--upgrade"]
     if not subprocess.run([*pip, "--target", WORK / "fastokens", _FASTOKENS], capture_output=True).returncode:
         setups[_FAST] = [], {"PYTHONPATH": str(WORK / "fastokens"), "VLLM_USE_FASTOKENS": "1"}

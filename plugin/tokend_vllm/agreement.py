@@ -1,5 +1,6 @@
 """Compares tokend with vLLM's own tokenizer, and says which calls of it tokend answers exactly."""
 
+import contextlib
 import functools
 import json
 import re
@@ -11,12 +12,15 @@ from typing import Any
 
 from tokend_client.client import Client
 from tokend_client.errors import InvalidArgument
-from tokend_client.vocabulary import fetch_attributes, fetch_tokens
+from tokend_client.vocabulary import fetch_tokens
+from tokend_vllm.log import vllm_tokenizes
 
 # The keyword arguments of a call of a `transformers` tokenizer.
 Arguments = Mapping[str, Any]
 
-_KNOWN_ARGUMENTS = {"add_special_tokens", "truncation", "max_length", "return_offsets_mapping"}
+_KNOWN_ARGUMENTS = {"add_special_tokens", "truncation", "max_length"}
+_KNOWN_ARGUMENTS |= {"return_offsets_mapping", "return_special_tokens_mask"}
+_ASCII = bytes(range(128))
 _PROBES = [
     "",
     "Hello, world! It's 2048; DON'T pay $1,234,567.89 (or 0.5%).",
@@ -42,28 +46,27 @@ class Mismatch(Exception):
 
 @dataclass(frozen=True)
 class Agreement:
-    truncation_side: str
-    split_special_tokens: bool
-    # How many ids the post-processor adds.
-    added_ids: int
+    truncation_side: str = "left"
+    split_special_tokens: bool = False
+    # How many ids the post-processor puts before a text, and after it.
+    prefix: int = 0
+    suffix: int = 0
     # A prompt that holds one of these stays local.
-    local_tokens: tuple[str, ...]
+    local_tokens: tuple[str, ...] = ()
     # tokend's Unicode tables are newer than vLLM's, so they differ on recent characters.
-    uses_unicode_tables: bool
+    uses_unicode_tables: bool = True
     has_offsets: bool = True
+    # If not, it covers only whole chats.
+    has_texts: bool = True
 
     def encode(
         self, client: Client, text: str, arguments: Arguments, timeout: float | None = None
     ) -> dict[str, Any] | None:
         """What `tokenizer(text, **arguments)` gives, or None where tokend might give anything else."""
         limit = arguments.get("max_length") if arguments.get("truncation") else None
-        wants_offsets = arguments.get("return_offsets_mapping")
-        if (
-            not arguments.keys() <= _KNOWN_ARGUMENTS
-            or (arguments.get("truncation") is not False and (limit is None or limit <= self.added_ids))
-            or (wants_offsets and not self.has_offsets)
-            or not self.covers(text)
-        ):
+        wants_offsets, special = arguments.get("return_offsets_mapping"), arguments.get("add_special_tokens")
+        if reason := self._objection(text, arguments, limit):
+            vllm_tokenizes(reason)
             return None
         options: dict[str, Any] = {
             "max_tokens": limit,
@@ -72,53 +75,91 @@ class Agreement:
             "offsets": "chars" if wants_offsets else None,
         }
         try:
-            encoding = client.encode(
-                text, arguments.get("add_special_tokens", True), timeout=timeout, **options
-            )
-        except InvalidArgument:  # Over a limit of tokend's, a lone surrogate, or no exact offsets.
+            encoding = client.encode(text, special is not False, timeout=timeout, **options)
+        except InvalidArgument:
+            vllm_tokenizes("that tokend refuses: over a limit, not Unicode, or without exact offsets")
             return None
-        if not wants_offsets:
-            return {"input_ids": encoding.ids}
         # `tokenizers` trims the first offset by another rule, and does so after it has truncated.
-        if encoding.truncated and self.truncation_side == "left":
+        if wants_offsets and encoding.truncated and self.truncation_side == "left":
+            vllm_tokenizes("that are truncated on the left and need offsets")
             return None
-        return {"input_ids": encoding.ids, "offset_mapping": encoding.offsets}
+        result: dict[str, Any] = {"input_ids": encoding.ids}
+        if wants_offsets:
+            result["offset_mapping"] = encoding.offsets
+        if arguments.get("return_special_tokens_mask"):
+            before, after = (0, 0) if special is False else (self.prefix, self.suffix)
+            result["special_tokens_mask"] = (
+                [1] * before + [0] * (len(encoding) - before - after) + [1] * after
+            )
+        return result
 
     def covers(self, text: str) -> bool:
         if any(token in text for token in self.local_tokens):
             return False
-        return not self.uses_unicode_tables or text.isascii() or not any(map(_is_recent, set(text)))
+        if not self.uses_unicode_tables or text.isascii():
+            return True
+        # Dropping the ASCII first is ten times as quick as a set of the whole text.
+        others = text.encode(errors="replace").translate(None, _ASCII).decode()
+        return not any(map(_is_recent, set(others)))
+
+    def _objection(self, text: str, arguments: Arguments, limit: int | None) -> str | None:
+        if not self.has_texts:
+            return "for Mistral's tokenizer; only whole chats can go to tokend"
+        if not arguments.keys() <= _KNOWN_ARGUMENTS:
+            return "that come with an unknown argument"
+        if arguments.get("truncation") is not False and (limit or 0) <= self.prefix + self.suffix:
+            return "that are truncated to nothing but special tokens"
+        if arguments.get("return_offsets_mapping") and not self.has_offsets:
+            return "that need offsets, since tokend's differ for this model"
+        if not self.covers(text):
+            return "with a token that only vLLM adds, or a recent Unicode character"
+        return None
 
 
-def compare(tokenizer: Any, client: Client) -> Agreement:
+def compare(tokenizer: Any, client: Client, attributes: Mapping[str, Any]) -> Agreement:
     """Raises Mismatch unless they have one vocabulary, and give the same ids for every probe."""
+    tokens = fetch_tokens(client)
+    if getattr(tokenizer, "IS_MISTRAL_TOKENIZER", False):
+        return _compare_mistral(tokenizer, client, len(tokens))
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise Mismatch(f"vLLM's {type(tokenizer).__name__} does not run a tokenizer.json")
-    tokens = fetch_tokens(client)
     agreement = Agreement(
         tokenizer.truncation_side,
         bool(tokenizer.split_special_tokens),
-        tokenizer.num_special_tokens_to_add(),
-        _compare_vocabularies(tokenizer, tokens, fetch_attributes(client)["added_tokens"]),
+        len(attributes["prefix_ids"]),
+        len(attributes["suffix_ids"]),
+        _compare_vocabularies(tokenizer, tokens, attributes["added_tokens"]),
         _uses_unicode_tables(tokenizer.backend_tokenizer),
     )
-    whole = {"add_special_tokens": False, "truncation": False}
-    cut = {"add_special_tokens": True, "truncation": True, "max_length": agreement.added_ids + 3}
-    calls = [
-        (text, arguments)
-        for text in _PROBES
-        for arguments in (whole, whole | {"add_special_tokens": True}, cut)
-    ]
+    whole = {"add_special_tokens": False, "truncation": False, "return_special_tokens_mask": True}
+    special = whole | {"add_special_tokens": True}
+    cut = special | {"truncation": True, "max_length": agreement.prefix + agreement.suffix + 3}
+    texts = list(filter(agreement.covers, _PROBES))
+    calls = [(text, arguments) for text in texts for arguments in (whole, special, cut)]
     calls += [(text, whole) for text in _vocabulary_probes(tokenizer, len(tokens), agreement)]
     for text, arguments in calls:
         if (remote := agreement.encode(client, text, arguments)) is not None:
-            _compare_ids(tokenizer, remote["input_ids"], tokenizer(text, **arguments)["input_ids"])
-    for text in _PROBES:
-        arguments = whole | {"return_offsets_mapping": True}
-        remote = agreement.encode(client, text, arguments)
-        if remote and remote["offset_mapping"] != tokenizer(text, **arguments)["offset_mapping"]:
-            return replace(agreement, has_offsets=False)
+            local = tokenizer(text, **arguments)
+            _compare_ids(tokenizer, remote["input_ids"], local["input_ids"])
+            if remote["special_tokens_mask"] != local["special_tokens_mask"]:
+                raise Mismatch("on a probe, they mark different ids as added")
+    for text in texts:
+        with contextlib.suppress(InvalidArgument):
+            offsets = client.encode(text, False, offsets="chars").offsets
+            if offsets != tokenizer(text, **whole, return_offsets_mapping=True)["offset_mapping"]:
+                return replace(agreement, has_offsets=False)
     return agreement
+
+
+def _compare_mistral(tokenizer: Any, client: Client, size: int) -> Agreement:
+    """The two spell tokens differently, so this compares their text. Chats' probes compare the rest."""
+    if size != len(tokenizer):
+        raise Mismatch(f"there are {size} tokens in tokend, and {len(tokenizer)} in vLLM")
+    for start in range(0, size, _SAMPLED_IDS):
+        ids = list(range(start, min(start + _SAMPLED_IDS, size)))
+        if client.decode(ids) != tokenizer.decode(ids, skip_special_tokens=True):
+            raise Mismatch(f"some ids from {ids[0]} to {ids[-1]} have another text in tokend")
+    return Agreement(has_texts=False)
 
 
 def _compare_vocabularies(

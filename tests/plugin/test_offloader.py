@@ -5,17 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from jinja2.runtime import LoopContext, Namespace, Undefined
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from tokend_vllm import offloader as offloader_module
+from tokend_vllm.agreement import Mismatch, compare
+from tokend_vllm.offloader import Offloader
+from tokend_vllm.settings import Settings
 
 from conformance.plugin import SMALL_BUDGET, overloading
 from tests.serving import Server, wait_until
 from tests.tokenizer_files import edited_copy, model, reference
-from tokend_client.vllm_plugin import offloader as offloader_module
-from tokend_client.vllm_plugin.agreement import Mismatch, compare
-from tokend_client.vllm_plugin.offloader import Offloader
-from tokend_client.vllm_plugin.sandbox import cache_verdicts
-from tokend_client.vllm_plugin.settings import Settings
+from tokend_client.vocabulary import fetch_attributes
 
 WHOLE = {"add_special_tokens": True, "truncation": False}
 TEXT = "A prompt of some length, <eos> and all."
@@ -35,12 +33,11 @@ class Local:
             for number, token in enumerate(self.added)
         }
 
-    def __call__(self, text, add_special_tokens, truncation, max_length=None, return_offsets_mapping=False):
-        ids = self.library.encode(self.edit(text), add_special_tokens=add_special_tokens).ids
-        return {"input_ids": ids[:max_length], "offset_mapping": "not tokend's"}
-
-    def num_special_tokens_to_add(self):
-        return len(self.library.encode("").ids)
+    def __call__(self, text, add_special_tokens, truncation, max_length=None, **wanted):
+        ids = self.library.encode(self.edit(text), add_special_tokens=add_special_tokens).ids[:max_length]
+        added = len(self.library.encode("", add_special_tokens=add_special_tokens).ids)
+        mask = [int(index < added) for index in range(len(ids))]
+        return {"input_ids": ids, "special_tokens_mask": mask, "offset_mapping": "not tokend's"}
 
     def get_vocab(self):
         return self.vocabulary
@@ -55,6 +52,10 @@ class Local:
         return list(map(self.library.id_to_token, ids))
 
 
+def stock():
+    return SimpleNamespace(tokenizer=Local())
+
+
 def ids_of(text):
     return {"input_ids": reference("demo").encode(text).ids}
 
@@ -67,14 +68,18 @@ def quick_checks(monkeypatch, caplog):
 
 
 def test_what_might_differ_stays_local(client):
-    agreement = compare(Local(vocabulary={"<|video|>": 10**6}, added=["<|video|>"]), client)
+    agreement = compare(
+        Local(vocabulary={"<|video|>": 10**6}, added=["<|video|>"]), client, fetch_attributes(client)
+    )
     assert agreement.encode(client, TEXT, WHOLE) == ids_of(TEXT)
     assert agreement.encode(client, "é 東京 🙂", WHOLE) == ids_of("é 東京 🙂")
     cut = agreement.encode(client, TEXT, WHOLE | {"truncation": True, "max_length": 5})
     assert cut["input_ids"] == ids_of(TEXT)["input_ids"][:5]
+    masked = agreement.encode(client, TEXT, WHOLE | {"return_special_tokens_mask": True})
+    assert masked["special_tokens_mask"] == Local()(TEXT, **WHOLE)["special_tokens_mask"]
     for text in ("a <|video|>", "x\u0898", "\ud800"):
         assert agreement.encode(client, text, WHOLE) is None
-    for name in ("return_special_tokens_mask", "return_offsets_mapping", "truncation"):
+    for name in ("padding", "return_offsets_mapping", "truncation"):
         assert agreement.encode(client, TEXT, WHOLE | {name: True}) is None
 
 
@@ -89,22 +94,22 @@ def test_what_might_differ_stays_local(client):
 )
 def test_a_mismatch_says_what_differs(client, difference, reason):
     with pytest.raises(Mismatch, match=reason):
-        compare(Local(**difference), client)
+        compare(Local(**difference), client, fetch_attributes(client))
 
 
 def test_a_short_prompt_or_an_absent_model_stays_local(demo_server, caplog):
-    offloader = Offloader(Local(), Settings(demo_server.address, min_chars=len(TEXT)))
+    offloader = Offloader(stock(), Settings(demo_server.address, min_chars=len(TEXT)))
     assert offloader.encode(TEXT, WHOLE) == ids_of(TEXT)
     assert offloader.encode(TEXT[1:], WHOLE) is None
     offloader.close()
     assert offloader.encode(TEXT, WHOLE) is None
-    assert Offloader(Local(), Settings(demo_server.address, "other", 0)).encode(TEXT, WHOLE) is None
+    assert Offloader(stock(), Settings(demo_server.address, "other", 0)).encode(TEXT, WHOLE) is None
     assert "set TOKEND_MODEL to one of: demo" in caplog.text
 
 
 def test_threads_get_the_right_ids_or_none_while_servers_come_and_go(tmp_path, caplog):
     address = f"unix:{tmp_path}/s"
-    offloader, expected = Offloader(Local(), Settings(address, min_chars=0)), ids_of(TEXT)
+    offloader, expected = Offloader(stock(), Settings(address, min_chars=0)), ids_of(TEXT)
     lowercase = edited_copy(tmp_path / "demo", tokenizer={"normalizer": {"type": "Lowercase"}})
 
     def offloaded():
@@ -129,28 +134,12 @@ def test_threads_get_the_right_ids_or_none_while_servers_come_and_go(tmp_path, c
 
 def test_an_overloaded_server_is_asked_again_at_once(caplog):
     with Server(*SMALL_BUDGET) as server:
-        offloader, text = Offloader(Local(), Settings(server.address)), TEXT * 2000
+        offloader, text = Offloader(stock(), Settings(server.address)), TEXT * 3000
         with overloading(server):
             assert [offloader.encode(text, WHOLE) for _ in range(3)] == [None] * 3
         assert offloader.encode(text, WHOLE) == ids_of(text)
         offloader.close()
     assert caplog.text.count("--max-inflight-bytes") == 1
-
-
-def test_the_sandboxs_cached_verdicts_are_its_own():
-    class Cached(ImmutableSandboxedEnvironment):
-        pass
-
-    cache_verdicts(Cached)
-    cached, stock = Cached(), ImmutableSandboxedEnvironment()
-    objects = [{}, {"pop": 1}, [], "", set(), dict, ids_of, (n for n in ()), LoopContext([], Undefined)]
-    objects += [Namespace(), Namespace({"__class__": dict})]
-    names = {name for each in objects for name in dir(type(each))}
-    for each in objects * 2:
-        for name in names:
-            assert cached.is_safe_attribute(each, name, None) == stock.is_safe_attribute(each, name, None)
-    with pytest.raises(SecurityError):
-        cached.from_string("{{ messages.append(1) }}").render(messages=[])
 
 
 def test_settings_come_from_the_environment(tmp_path):

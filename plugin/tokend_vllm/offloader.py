@@ -5,21 +5,21 @@ local without a call. A later prompt starts a check in the background, which mak
 waits for a check. A link is pinned to the fingerprint that was compared, so other files can never answer.
 """
 
-import logging
 import math
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokend_client.client import Client
 from tokend_client.errors import ModelNotFound, Overloaded, TokendError
 from tokend_client.results import ModelInfo
-from tokend_client.vllm_plugin.agreement import Agreement, Arguments, Mismatch, compare
-from tokend_client.vllm_plugin.settings import Settings
-
-# vLLM sets up logging only under its own name.
-logger = logging.getLogger("vllm.tokend")
+from tokend_client.vocabulary import fetch_attributes
+from tokend_vllm.agreement import Agreement, Arguments, Mismatch, compare
+from tokend_vllm.chat_agreement import ChatAgreement, Stock
+from tokend_vllm.chats import Chat, Json
+from tokend_vllm.log import logger
+from tokend_vllm.settings import Settings
 
 # A silent tokend costs a prompt this much, beyond about the time that it would take locally.
 _TIMEOUT, _TIMEOUT_PER_CHAR = 0.25, 1e-6
@@ -32,15 +32,20 @@ _MAX_VERDICTS = 16
 
 class _Link(NamedTuple):
     client: Client
-    agreement: Agreement
+    texts: Agreement
+    chats: ChatAgreement
+
+
+def _timeout(size: int) -> float:
+    return _TIMEOUT + _TIMEOUT_PER_CHAR * size
 
 
 class Offloader:
     """Any number of threads may call it."""
 
-    def __init__(self, tokenizer: Any, settings: Settings, model_names: Collection[str] = ()) -> None:
+    def __init__(self, stock: Stock, settings: Settings, model_names: Collection[str] = ()) -> None:
         """Makes the first check. The model is that of the settings, one of `model_names`, or the first."""
-        self._tokenizer, self._settings, self._model_names = tokenizer, settings, set(model_names)
+        self._stock, self._settings, self._model_names = stock, settings, set(model_names)
         settings.client().close()  # Raises if no server could ever be reached with these settings.
         self._lock = threading.Lock()
         self._link: _Link | None = None
@@ -49,32 +54,37 @@ class Offloader:
         self._pause = _CHECK_EVERY
         self._is_closed = False
         # By fingerprint: the outcome of the comparison, or why it failed.
-        self._verdicts: dict[str, Agreement | str] = {}
+        self._verdicts: dict[str, tuple[Agreement, ChatAgreement] | str] = {}
         self._warned_at = -math.inf
         # What the log last said is in use.
         self._announced: str | None = None
         self._check()
 
-    def encode(self, text: str, arguments: Arguments) -> dict[str, Any] | None:
+    def encode(self, text: str, arguments: Arguments) -> Json | None:
         """What `tokenizer(text, **arguments)` gives, or None if the caller must make that call itself."""
         if len(text) < self._settings.min_chars:
             return None
+        return self._ask(lambda link: link.texts.encode(link.client, text, arguments, _timeout(len(text))))
+
+    def render(self, chat: Chat, max_ids: int | None) -> Json | None:
+        """vLLM's prompt for the chat, or None if the caller must render it."""
+        return self._ask(lambda link: link.chats.render(link.client, chat, max_ids, _timeout(len(chat.body))))
+
+    def _ask(self, call: Callable[[_Link], Json | None]) -> Json | None:
         if (link := self._link) is None:
             self._start_check_if_due()
             return None
         try:
-            encoding = link.agreement.encode(
-                link.client, text, arguments, _TIMEOUT + _TIMEOUT_PER_CHAR * len(text)
-            )
+            answer = call(link)
         except Overloaded as error:  # A refusal is quick, and the next prompt may well be taken.
             self._warn(error)
             return None
         except Exception as error:  # Whatever it is, the request must not fail for it.
             self._drop(link, error)
             return None
-        if encoding is not None:
+        if answer is not None:
             self._pause = _CHECK_EVERY
-        return encoding
+        return answer
 
     def close(self) -> None:
         with self._lock:
@@ -103,8 +113,8 @@ class Offloader:
         link = None
         try:
             model = self._choose_model()
-            agreement = self._compare(model)
-            link = _Link(self._settings.client(model.name, model.fingerprint), agreement)
+            agreements = self._compare(model)
+            link = _Link(self._settings.client(model.name, model.fingerprint), *agreements)
         except Exception as error:
             self._announced = None if self._warn(error) else self._announced
         else:
@@ -130,13 +140,15 @@ class Offloader:
             )
         return (named or models)[0]
 
-    def _compare(self, model: ModelInfo) -> Agreement:
+    def _compare(self, model: ModelInfo) -> tuple[Agreement, ChatAgreement]:
         if model.fingerprint not in self._verdicts:
             if len(self._verdicts) == _MAX_VERDICTS:
                 self._verdicts.clear()
             try:
                 with self._settings.client(model.name, model.fingerprint, connections=1) as client:
-                    self._verdicts[model.fingerprint] = compare(self._tokenizer, client)
+                    attributes = fetch_attributes(client)
+                    texts = compare(self._stock.tokenizer, client, attributes)
+                self._verdicts[model.fingerprint] = texts, ChatAgreement(self._stock, texts, attributes)
             except Mismatch as difference:
                 self._verdicts[model.fingerprint] = (
                     f"its model {model.name!r} is not vLLM's tokenizer: {difference}; serve the same files "
