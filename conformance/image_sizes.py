@@ -11,8 +11,8 @@ from conformance import engine
 from conformance.cases.values import Json
 from conformance.suites import MissingModel, folder_of
 from tokend.errors import InvalidInput
+from tokend.text.image_family import ImageFamily
 from tokend.text.loading import load_model
-from tokend.text.prompts.images.family import Family
 
 
 def _gemma3(random: Random) -> Json:
@@ -49,7 +49,7 @@ def _size(random: Random) -> tuple[int, int]:
     return width, height
 
 
-def _ours(family: Family, kwargs: Json, width: int, height: int) -> int | None:
+def _ours(family: ImageFamily, kwargs: Json, width: int, height: int) -> int | None:
     try:
         return family.with_kwargs(kwargs).count(width, height)
     except InvalidInput:
@@ -65,7 +65,7 @@ def _differences(model: str, count: int) -> int:
     done = subprocess.run(command, input=json.dumps(cases), stdout=subprocess.PIPE, text=True, check=True)
     theirs = json.loads(done.stdout)
     family = load_model(str(folder)).image_family
-    assert isinstance(family, Family), family
+    assert isinstance(family, ImageFamily), family
     ours = [_ours(family, *case) for case in cases]
     different = [row for row in zip(cases, ours, theirs, strict=True) if row[1] != row[2]]
     for row in different[:5]:

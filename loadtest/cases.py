@@ -9,16 +9,14 @@ from typing import Any
 
 import tokenizers
 
-from tokend.errors import InvalidInput, StartupError
+from tokend.errors import RequestError, StartupError
 from tokend.scheduling.limits import Limits
 from tokend.text.loading import load_model
 from tokend.text.loading.sources import Source, read_files
-from tokend.text.prompts.apis.bodies import PARSERS
-from tokend.text.prompts.apis.encoder import Request, RequestEncoder
-from tokend.text.prompts.renderers.template import ChatEncoder
+from tokend.text.prompts.apis.requests import PARSERS, EncodeChat, Request
+from tokend.text.prompts.chat_encoder import ChatEncoder
 from tokend.text.spec import CONFIG, TOKENIZER
 from tokend.text.synth import Generator, Plan, read_corpus
-from tokend.text.tasks import Chat
 from tokend_client import Encoding
 
 # Most vocabularies split these into bytes, so a stream has to carry part of a character between steps.
@@ -74,16 +72,16 @@ class Cases:
         return TextCase(text, array("I", self.encode(text)).tobytes())
 
     def chat(self, messages: list[dict[str, str]]) -> ChatCase:
-        prompt = self._renderer.render(Chat(messages))
+        prompt = self._renderer.render(EncodeChat(messages=messages))
         return ChatCase(messages, array("I", self.encode(prompt, False)).tobytes())
 
     def rendered(self, body: bytes, api: str) -> bytes:
         """The ids of a whole request, from the library's backend."""
         parsed = PARSERS[api](body, Limits())
-        [result] = self._requests.encode([Request(parsed)], parsed.options(self.model))
-        if isinstance(result, InvalidInput):
+        [result] = self._renderer.encode([Request(parsed)], self._renderer.options(parsed))
+        if isinstance(result, RequestError):
             raise StartupError(str(result))
-        return result[0].ids
+        return (result[0] if isinstance(result, list) else result).ids
 
     def texts(self, count: int, tokens: int) -> list[TextCase]:
         return [self.text(item.prompt) for item in self._generate(count=count, tokens=tokens)]
@@ -119,10 +117,6 @@ class Cases:
     @cached_property
     def _renderer(self) -> ChatEncoder:
         return ChatEncoder(self.model)
-
-    @cached_property
-    def _requests(self) -> RequestEncoder:
-        return RequestEncoder(self.model, self._renderer, Limits())
 
     def _generate(self, **plan: Any) -> Generator:
         return Generator(self.model, Plan(seed=self._seed, **plan), self._corpus)

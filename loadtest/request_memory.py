@@ -11,8 +11,9 @@ import msgspec
 from loadtest.engine_memory import Case, measure
 from tokend.text.loading import load_model
 from tokend.text.model import Model
-from tokend.text.prompts.renderers.template import ChatEncoder
-from tokend.text.tasks import Chat, Encoded, EncodeOptions
+from tokend.text.prompts.apis.requests import EncodeChat, Request
+from tokend.text.prompts.chat_encoder import ChatEncoder
+from tokend.text.tasks import Encoded, EncodeOptions
 from tokend.transport.http.replies import json_ids, json_spans, to_json
 from tokend.transport.rpc.messages import encoding_reply
 
@@ -48,7 +49,7 @@ def chat_cases(model: Model, size: int) -> Iterator[Case]:
     marker = next(token.content for token in model.added_tokens if token.special)
 
     def run(body: bytes, escape: bool) -> None:
-        chat = Chat(**msgspec.json.decode(body), escape_content=escape, return_text=True)
+        chat = Request(EncodeChat(**msgspec.json.decode(body)), escape, return_text=True)
         if isinstance(encoded := encoder.encode([chat], options)[0], Encoded):
             _json_reply(encoded)
 

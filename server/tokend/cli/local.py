@@ -15,9 +15,8 @@ from tokend.scheduling.limits import Limits
 from tokend.scheduling.render import prompts_of
 from tokend.text.backends.interface import pack_ids
 from tokend.text.loading import load_model
-from tokend.text.prompts.apis.bodies import PARSERS
-from tokend.text.prompts.apis.encoder import Request, RequestEncoder
-from tokend.text.prompts.renderers.template import ChatEncoder
+from tokend.text.prompts.apis.requests import PARSERS, Request
+from tokend.text.prompts.chat_encoder import ChatEncoder
 from tokend.text.streaming import Detokenizer
 from tokend.text.tasks import Encoded
 from tokend.transport.rpc import messages
@@ -54,7 +53,7 @@ class LocalTokenizer:
                 raise FingerprintMismatch(
                     f"--source has the fingerprint {self._model.fingerprint}, not the body's; update the pin"
                 )
-            how = messages.merge_into_body(request, parsed, self._model)
+            how = messages.merge_into_body(request, parsed, self._bodies)
             task = Request(parsed, bool(parsed.escape_content), request.return_text)
             [encoded] = prompts_of(self._bodies.encode([task], how, self._threads)[0])
         return _encoding(encoded)
@@ -70,9 +69,8 @@ class LocalTokenizer:
             return [*(sequence.step([each]) for each in ids), sequence.finish()]
 
     @cached_property
-    def _bodies(self) -> RequestEncoder:
-        chats = ChatEncoder(self._model)
-        return RequestEncoder(self._model, chats, _LIMITS)
+    def _bodies(self) -> ChatEncoder:
+        return ChatEncoder(self._model)
 
 
 def _encoding(encoded: Encoded) -> Encoding:
@@ -80,7 +78,7 @@ def _encoding(encoded: Encoded) -> Encoding:
 
 
 def _only_ids(encoded: Encoded) -> Encoding:
-    """For a short row, a trip through protobuf costs more than the engine does."""
+    """For a short row, a trip through protobuf costs more than the backend does."""
     return Encoding(_reply_of(encoded.count), packed=memoryview(encoded.ids))
 
 

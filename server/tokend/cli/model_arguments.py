@@ -14,7 +14,7 @@ from tokend.errors import StartupError
 from tokend.text.loading import load_model
 from tokend.text.loading.sources import DEMO, Source, SourceFiles, local_files, read_source, read_text_file
 from tokend.text.model import Model
-from tokend.text.prompts.apis.settings import RenderSettings
+from tokend.text.render_settings import RenderSettings
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from tokend.process.settings import Lifecycle
 from tokend.process.worker import GrpcServerName
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.text.backends.choice import BackendChoice
-from tokend.text.prompts.apis.settings import ContentFormatChoice
+from tokend.text.render_settings import ContentFormatChoice
 
 GROUPS = {
     "Models": [

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from msgspec import Raw
+
 from tokend.errors import RequestError, StartupError
 from tokend.scheduling.service import Catalog
-from tokend.text.prompts.renderers.harmony.controls import uses_harmony
-from tokend.text.tasks import Chat
+from tokend.text.prompts.apis.requests import ChatCompletions, EncodeChat
 
 
 def check_nothing_is_lost(old: Catalog, new: Catalog) -> None:
@@ -25,30 +26,29 @@ def check_nothing_is_lost(old: Catalog, new: Catalog) -> None:
 
 def _refusals(catalog: Catalog, index: int) -> dict[str, str]:
     """Why each feature is refused, or "" if it works. Nothing is encoded: a backend may start a thread."""
-    model, render = catalog.models[index], catalog.chat_encoders[index].render
-    refusals = {name: _refusal(partial(render, chat)) for name, chat in _sample_chats().items()}
-    if model.tokenizer_mode:
-        bodies = f"vLLM renders them with its own code, in the mode {model.tokenizer_mode}"
-    else:
-        bodies = "" if uses_harmony(model) else refusals["chats"]
+    model, encoder = catalog.models[index], catalog.chat_encoders[index]
+    refusals = {name: _refusal(partial(encoder.render, chat)) for name, chat in _sample_chats().items()}
+    body = ChatCompletions(messages=Raw(b'[{"role": "user", "content": "Hello"}]'))
     return refusals | {
-        "request bodies": bodies,
+        "request bodies": _refusal(partial(encoder.render, body)),
         "images": model.image_family if isinstance(model.image_family, str) else "",
         "decode streams": _refusal(partial(catalog.detokenizers[index].open, skip_special_tokens=True)),
     }
 
 
-def _sample_chats() -> dict[str, Chat]:
+def _sample_chats() -> dict[str, EncodeChat]:
     def turns(*roles: str) -> list[Any]:
         return [{"role": role, "content": "Hello"} for role in roles]
 
     parameters = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}}
     function = {"name": "weather", "description": "Gives the weather.", "parameters": parameters}
     return {
-        "chats": Chat(turns("user")),
-        "chats of several turns": Chat(turns("user", "assistant", "user")),
-        "chats with a system message": Chat(turns("system", "user")),
-        "chats with tools": Chat(turns("user"), [{"type": "function", "function": function}]),
+        "chats": EncodeChat(messages=turns("user")),
+        "chats of several turns": EncodeChat(messages=turns("user", "assistant", "user")),
+        "chats with a system message": EncodeChat(messages=turns("system", "user")),
+        "chats with tools": EncodeChat(
+            messages=turns("user"), tools=[{"type": "function", "function": function}]
+        ),
     }
 
 

@@ -63,6 +63,11 @@ class Call:
     def request_id(self) -> str:
         return self.header(b"x-request-id") if b"x-request-id" in self.headers else ""
 
+    @property
+    def credential(self) -> Hashable:
+        """All that the caller offered to say who it is, whether or not the server checks it."""
+        return self.headers.get(b"authorization"), self.headers.get(b"x-api-key"), self.caller.certificate
+
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode(errors="replace")
 
@@ -190,12 +195,14 @@ class Call:
 class Caller:
     """The unit of the fair share. Closing it cancels its calls and frees all that it holds."""
 
-    __slots__ = ("admission", "calls", "key", "unread")
+    __slots__ = ("admission", "calls", "certificate", "key", "unread")
 
     def __init__(self, admission: Admission, key: Hashable = None) -> None:
         """Callers with the same `key` have one share between them."""
         self.admission = admission
         self.key: Hashable = id(self) if key is None else key
+        # The TLS client certificate, if there is one.
+        self.certificate: bytes | None = None
         self.calls: dict[Call, None] = {}
         self.unread: set[Holding] = set()
 

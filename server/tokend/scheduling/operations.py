@@ -7,10 +7,13 @@ from tokend.errors import RequestError
 from tokend.telemetry.metrics import Metrics
 from tokend.text.backends.interface import ID_BYTES
 from tokend.text.model import Model
-from tokend.text.prompts.apis.encoder import Request, RequestEncoder
+from tokend.text.prompts.apis.requests import Request
+from tokend.text.prompts.chat_encoder import ChatEncoder, Rendered
 from tokend.text.prompts.images.estimate import COST_PER_INLINE_BYTE, Estimate
-from tokend.text.prompts.renderers.template import ChatEncoder
-from tokend.text.tasks import Chat, Encoded, EncodeOptions
+from tokend.text.tasks import Encoded, EncodeOptions
+
+# Of parsing and rendering a byte, relative to the kernel.
+_READING_COST = 3
 
 
 class _Counted:
@@ -55,7 +58,8 @@ class EncodeTexts(_Encoding):
 class EncodeChats(_Encoding):
     def __init__(self, model: Model, encoder: ChatEncoder, metrics: Metrics, worker: int) -> None:
         super().__init__(model, metrics, worker)
-        self.cost_per_byte = self.inline_cost_per_byte = math.inf  # A template is a program.
+        self.cost_per_byte = math.inf  # A template is a program.
+        self.inline_cost_per_byte += _READING_COST
         self.encoder = encoder
 
     def memory(self, size: int, options: EncodeOptions) -> int:
@@ -69,33 +73,13 @@ class EncodeChats(_Encoding):
             + self._model.memory_to_encode(images.tokens, options)
         )
 
-    def run(
-        self, items: list[Chat], options: EncodeOptions, threads: int
-    ) -> Sequence[Encoded | RequestError]:
+    def run(self, items: list[Request], options: EncodeOptions, threads: int) -> Sequence[Rendered]:
         return self.encoder.encode(items, options, threads)
 
-    def record(self, items: list[Chat], results: Sequence[Encoded | RequestError]) -> None:
-        self._text_bytes.add(sum([result.text_bytes for result in results if type(result) is Encoded]))
-        self._count(results)
-
-
-class EncodeRequests:
-    """Whole request bodies, which are parsed here, on the lane's thread. They count as chats do."""
-
-    def __init__(self, encoder: RequestEncoder, chats: EncodeChats) -> None:
-        self.cost_per_byte = self.inline_cost_per_byte = chats.cost_per_byte
-        self.encoder, self._chats = encoder, chats
-
-    def memory(self, size: int, options: EncodeOptions) -> int:
-        return self._chats.memory(size, options)
-
-    def run(
-        self, items: list[Request], options: EncodeOptions, threads: int
-    ) -> Sequence[list[Encoded] | RequestError]:
-        return self.encoder.encode(items, options, threads)
-
-    def record(self, items: list[Request], results: Sequence[list[Encoded] | RequestError]) -> None:
-        self._chats.record([], [each for result in results if isinstance(result, list) for each in result])
+    def record(self, items: list[Request], results: Sequence[Rendered]) -> None:
+        prompts = [each for result in results for each in (result if isinstance(result, list) else (result,))]
+        self._text_bytes.add(sum([prompt.text_bytes for prompt in prompts if type(prompt) is Encoded]))
+        self._count(prompts)
 
 
 class DecodeSequences(_Counted):

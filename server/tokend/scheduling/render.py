@@ -7,13 +7,11 @@ from tokend.errors import BadField, RequestError, checked
 from tokend.scheduling.batch import Job
 from tokend.scheduling.call import Call
 from tokend.scheduling.service import ServedModel, Service
-from tokend.text.prompts.apis.bodies import Body, Detokenize, OnePrompt, Tokenize
-from tokend.text.prompts.apis.encoder import Request
-from tokend.text.prompts.apis.fields import packed_ids
+from tokend.text.prompts.apis.large_fields import packed_ids
+from tokend.text.prompts.apis.requests import Body, Detokenize, OnePrompt, Request, Tokenize
+from tokend.text.prompts.chat_encoder import Rendered
 from tokend.text.tasks import Encoded, EncodeOptions
 
-# A job's one result: a lone text's ids, or those of each prompt of any other body.
-Rendered = Encoded | list[Encoded] | RequestError
 # A reply of more bytes than this is written off the event loop.
 LARGE_REPLY_BYTES = 4 << 20
 # Joining a body of more bytes than this, parsing it and queueing its prompt each get a turn of the loop.
@@ -30,13 +28,16 @@ def submit(
     body: Body,
     options: EncodeOptions,
     return_text: bool = False,
-) -> Job[Encoded | RequestError] | Job[list[Encoded] | RequestError]:
+    wants_json: bool = False,
+) -> Job[Encoded | RequestError] | Job[Rendered]:
     if isinstance(body, _MAY_HAVE_PROMPT) and body.prompt is not None:
         # A copy of a long prompt should not wait in the queue beside the job's.
         text, body.prompt = body.prompt.encode(), ""
         return service.encode(call, served, (text,), options)
     escape_content = service.escape_content if body.escape_content is None else body.escape_content
-    return service.encode_request(call, served, Request(body, escape_content, return_text), options)
+    return service.encode_chat(
+        call, served, Request(body, escape_content, return_text, None, wants_json), options
+    )
 
 
 def prompts_of(result: Rendered) -> Sequence[Encoded]:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from tokend.errors import InvalidInput, OtherFingerprint, RequestError, UnknownModel
 from tokend.scheduling.admission import Admission
-from tokend.scheduling.batch import Job, Operation, Result
+from tokend.scheduling.batch import Job
 from tokend.scheduling.batcher import Batcher
 from tokend.scheduling.call import Call
 from tokend.scheduling.limits import Limits, Tuning
-from tokend.scheduling.operations import DecodeSequences, EncodeChats, EncodeRequests, EncodeTexts
+from tokend.scheduling.operations import DecodeSequences, EncodeChats, EncodeTexts
 from tokend.scheduling.traced_job import TracedBatcher
 from tokend.scheduling.worker_table import WorkerTable
 from tokend.scheduling.working_memory import WorkingMemory
@@ -20,13 +20,10 @@ from tokend.telemetry.call_log import CallLog
 from tokend.telemetry.metrics import Metrics
 from tokend.text.backends.interface import ID_BYTES
 from tokend.text.model import Model
-from tokend.text.prompts.apis.encoder import Request, RequestEncoder
-from tokend.text.prompts.images.estimate import Estimate
-from tokend.text.prompts.images.limits import ImageLimits
-from tokend.text.prompts.json_input import JsonLimits
-from tokend.text.prompts.renderers.template import ChatEncoder
+from tokend.text.prompts.apis.requests import Request
+from tokend.text.prompts.chat_encoder import ChatEncoder, Rendered
 from tokend.text.streaming import Detokenizer
-from tokend.text.tasks import Chat, Encoded, EncodeOptions
+from tokend.text.tasks import Encoded, EncodeOptions
 
 if TYPE_CHECKING:
     from tokend.telemetry.tracer import Tracer
@@ -46,7 +43,7 @@ class Catalog:
         self.limits, self.tuning, self.worker_table = limits, tuning, worker_table
         self.metrics = Metrics(methods, models, worker_table)
         self.working_memory = WorkingMemory(limits.max_working_bytes, worker_table.workers)
-        self._parts: dict[int, tuple[ChatEncoder, RequestEncoder, Detokenizer]] = {}
+        self._parts: dict[int, tuple[ChatEncoder, Detokenizer]] = {}
         self._set_models(models)
 
     def with_models(self, models: Sequence[Model]) -> "Catalog":
@@ -59,18 +56,11 @@ class Catalog:
         """A model that is the same object as before keeps what was built for it."""
         self._parts = {id(model): self._parts.get(id(model)) or self._build(model) for model in models}
         self.models, parts = models, [self._parts[id(model)] for model in models]
-        self.chat_encoders = [chats for chats, _, _ in parts]
-        self.request_encoders = [requests for _, requests, _ in parts]
-        self.detokenizers = [detokenizer for _, _, detokenizer in parts]
+        self.chat_encoders = [chats for chats, _ in parts]
+        self.detokenizers = [detokenizer for _, detokenizer in parts]
 
-    def _build(self, model: Model) -> tuple[ChatEncoder, RequestEncoder, Detokenizer]:
-        limits = self.limits
-        json_limits = JsonLimits(limits.max_json_depth, limits.max_json_values)
-        image_limits = ImageLimits(
-            limits.max_images, limits.max_image_bytes, limits.max_image_pixels, limits.max_image_tokens
-        )
-        chats = ChatEncoder(model, limits.max_render_bytes, json_limits, image_limits)
-        return chats, RequestEncoder(model, chats, limits), Detokenizer(model)
+    def _build(self, model: Model) -> tuple[ChatEncoder, Detokenizer]:
+        return ChatEncoder(model, self.limits), Detokenizer(model)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +70,6 @@ class ServedModel:
     model: Model
     texts: EncodeTexts
     chats: EncodeChats
-    requests: EncodeRequests
     sequences: DecodeSequences
     detokenizer: Detokenizer
 
@@ -108,15 +97,13 @@ class Service:
             self.admission, catalog.tuning, catalog.working_memory, metrics, self.worker_table, worker
         )
         self._served: dict[str, ServedModel] = {}
-        for model, chat_encoder, request_encoder, detokenizer in zip(
-            self.models, catalog.chat_encoders, catalog.request_encoders, catalog.detokenizers, strict=True
+        for model, chat_encoder, detokenizer in zip(
+            self.models, catalog.chat_encoders, catalog.detokenizers, strict=True
         ):
-            chats = EncodeChats(model, chat_encoder, metrics, worker)
             self._served[model.name] = ServedModel(
                 model,
                 EncodeTexts(model, metrics, worker),
-                chats,
-                EncodeRequests(request_encoder, chats),
+                EncodeChats(model, chat_encoder, metrics, worker),
                 DecodeSequences(model, metrics, worker),
                 detokenizer,
             )
@@ -141,7 +128,7 @@ class Service:
         return served
 
     def uses_tools(self, model: Model) -> bool:
-        return self._served[model.name].requests.encoder.uses_tools
+        return self._served[model.name].chats.encoder.renderer.uses_tools
 
     def count_refusal(self, reason: str) -> None:
         """For what a transport refuses before there is a call."""
@@ -162,36 +149,17 @@ class Service:
         return self.batcher.submit(call, served.texts, options, texts, sum(map(len, texts)))
 
     def encode_chat(
-        self, call: Call, served: ServedModel, chat: Chat, options: EncodeOptions, json: bytes = b""
-    ) -> Job[Encoded | RequestError]:
-        """`json` is what the messages were parsed from."""
-        self.check_chat_length(len(chat.messages))
-        images = served.chats.encoder.estimate_images(json, bool(chat.mm_processor_kwargs))
-        chat.estimated_image_bytes = images.inline_bytes
-        return self._submit_chat(call, served, served.chats, chat, options, images)
-
-    def encode_request(
-        self, call: Call, served: ServedModel, request: Request, options: EncodeOptions
-    ) -> Job[list[Encoded] | RequestError]:
-        images = served.requests.encoder.estimate_images(request.body)
-        request.estimated_image_bytes = images.inline_bytes
-        return self._submit_chat(call, served, served.requests, request, options, images)
-
-    def _submit_chat(
-        self,
-        call: Call,
-        served: ServedModel,
-        operation: Operation[Result],
-        item: Chat | Request,
-        options: EncodeOptions,
-        images: Estimate,
-    ) -> Job[Result]:
+        self, call: Call, served: ServedModel, request: Request, options: EncodeOptions, data: bytes = b""
+    ) -> Job[Rendered]:
+        """`data` is what an EncodeChat was read from."""
+        images = served.chats.encoder.estimate_images(request.body, data)
+        request.credential, request.estimated_image_bytes = call.credential, images.inline_bytes
         if not images.tokens:
-            return self.batcher.submit(call, operation, options, [item], call.size)
+            return self.batcher.submit(call, served.chats, options, [request], call.size)
         # A few bytes can state a large image, so the ids to come count as part of the request.
         size = call.size + ID_BYTES * images.tokens
         memory = served.chats.memory_with_images(call.size, images, options)
-        return self.batcher.submit(call, operation, options, [item], size, memory)
+        return self.batcher.submit(call, served.chats, options, [request], size, memory)
 
     def decode(
         self, call: Call, served: ServedModel, sequences: Sequence[bytes], skip_special_tokens: bool

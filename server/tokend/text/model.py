@@ -9,8 +9,8 @@ from tokend.errors import InvalidInput
 from tokend.text.backends.interface import ID_BYTES, Backend
 from tokend.text.backends.offsets import OffsetFinder
 from tokend.text.backends.vocabulary import Vocabulary
-from tokend.text.prompts.apis.settings import RenderSettings
-from tokend.text.prompts.images.family import Family
+from tokend.text.image_family import ImageFamily
+from tokend.text.render_settings import RenderSettings
 from tokend.text.spec import AddedToken, Json
 from tokend.text.tasks import Encoded, EncodeOptions, OffsetUnit
 
@@ -63,7 +63,7 @@ class Model:
     # Those of its `transformers` object, such as padding_side. They decide no id here.
     attributes: Json = field(default_factory=dict)
     # Or why images are refused.
-    image_family: Family | str = "it has no image processor"
+    image_family: ImageFamily | str = "it has no image processor"
     # The engine's model argument, which is part of an image's hash, if it is not `name`.
     mm_hash_model: str = ""
     # The pipeline and added tokens of the files as written, if loading changed them. Checkpoints name them.

@@ -1,11 +1,8 @@
 """What callers ask of a model, and what they get back."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from msgspec import Struct
-
-if TYPE_CHECKING:
-    from tokend.text.prompts.images.chat_images import ChatImages
 
 OffsetUnit = Literal["bytes", "chars", "utf16"]
 
@@ -23,26 +20,6 @@ class EncodeOptions(Struct, frozen=True, gc=False):
     truncation: Literal["tokenizer", "slice"] = "tokenizer"
     # A prompt that is longer, after any truncation, is refused.
     max_prompt_tokens: int | None = None
-
-
-class Chat(Struct, gc=False):
-    """A conversation as parsed JSON, not yet checked."""
-
-    messages: list[Any]
-    tools: list[Any] | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    template_args: dict[str, Any] | None = None
-    escape_content: bool = False
-    return_text: bool = False
-    # The messages are checked, and reach the template as they are.
-    is_prepared: bool = False
-    mm_processor_kwargs: dict[str, Any] | None = None
-    # Those of prepared messages, which no longer hold them.
-    images: "ChatImages | None" = None
-    # How much of the request was taken for images when memory was set aside for it.
-    estimated_image_bytes: int = 0
-    fit_tokens: int | None = None
 
 
 class ImageSpan(Struct, gc=False):
@@ -67,3 +44,7 @@ class Encoded(Struct, gc=False):
     images: list[ImageSpan] | None = None
     # None unless fit_tokens was asked for.
     dropped_messages: int | None = None
+    # The Chat that was read, before any fitting.
+    chat: Any = None
+    # `ids` as a JSON array, if that was at hand.
+    ids_json: bytes = b""

@@ -8,15 +8,14 @@ import random
 
 import pytest
 
-from tests.text.prompts.renderers.template.conversations import BARE, HARMLESS, assistant, user
+from tests.text.prompts.renderers.template.conversations import BARE, HARMLESS, assistant, body, request, user
 from tests.tokenizer_files import model
 from tokend.errors import InvalidInput
 from tokend.scheduling.limits import Limits
 from tokend.text.prompts import fit
-from tokend.text.prompts.apis.bodies import PARSERS
-from tokend.text.prompts.apis.encoder import Request, RequestEncoder
-from tokend.text.prompts.renderers.template import ChatEncoder
-from tokend.text.tasks import Chat, Encoded, EncodeOptions
+from tokend.text.prompts.apis.requests import PARSERS, Request
+from tokend.text.prompts.chat_encoder import ChatEncoder
+from tokend.text.tasks import Encoded, EncodeOptions
 
 SCHEMA = {"type": "object", "properties": {}}
 FUNCTION = {"name": "look", "description": "Looks it up.", "parameters": SCHEMA}
@@ -28,20 +27,19 @@ TOOLS = {
 
 
 @functools.cache
-def encoders(name):
-    chats = ChatEncoder(model(name))
-    return chats, RequestEncoder(model(name), chats, Limits())
+def encoder(name):
+    return ChatEncoder(model(name))
 
 
 def encode(name, api, messages, fit_tokens=None, tools=None, options=BARE):
     """`api` is None for EncodeChat."""
-    chats, requests = encoders(name)
-    if api is None:
-        return chats.encode([Chat(messages, tools, return_text=True, fit_tokens=fit_tokens)], options)[0]
-    body = {"input" if api == "responses" else "messages": messages, "tools": tools, "fit_tokens": fit_tokens}
-    request = Request(PARSERS[api](json.dumps(body).encode(), Limits()), return_text=True)
-    [result] = requests.encode([request], options)
-    return result[0] if isinstance(result, list) else result
+    fields = {
+        "input" if api == "responses" else "messages": messages,
+        "tools": tools,
+        "fit_tokens": fit_tokens,
+    }
+    given = PARSERS[api](json.dumps(fields).encode(), Limits()) if api else body(**fields)
+    return encoder(name).encode([Request(given, return_text=True)], options)[0]
 
 
 def call_and_result(api, call_id, text):
@@ -216,7 +214,7 @@ def test_options_apply_to_the_fitted_chat():
 def test_chats_of_one_batch_keep_their_places():
     messages = [user("Old"), assistant("Yes"), user("New")]
     least = encode("demo", None, messages[2:]).count
-    chats = [Chat(messages, fit_tokens=limit) for limit in (None, least, 1, None)]
-    plain, fitted, refused, other = encoders("demo")[0].encode(chats, BARE)
+    chats = [request(messages, fit_tokens=limit) for limit in (None, least, 1, None)]
+    plain, fitted, refused, other = encoder("demo").encode(chats, BARE)
     assert plain.ids == other.ids and plain.dropped_messages is None
     assert fitted.count == least < plain.count and isinstance(refused, InvalidInput)

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokend.errors import InvalidInput, OverLimit
-from tokend.text.prompts.json_input import DEFAULT_JSON_LIMITS, ArgumentsParser, parse_json
+from tokend.text.prompts.json_input import ArgumentsParser, parse_json
+from tokend.text.prompts.request_limits import RequestLimits
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
@@ -76,4 +77,4 @@ def test_an_object_too_large_to_copy_in_one_step_is_refused():
     with pytest.raises(InvalidInput, match="over 131072 keys"):
         parse_json(text.encode(), "the body", 5)
     with pytest.raises(InvalidInput, match="over 131072 JSON values"):
-        ArgumentsParser(DEFAULT_JSON_LIMITS).parse(text)
+        ArgumentsParser(RequestLimits()).parse(text)

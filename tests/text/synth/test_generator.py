@@ -8,12 +8,12 @@ import unicodedata
 
 import pytest
 
+from tests.text.prompts.renderers.template.conversations import body
 from tests.tokenizer_files import EVERY_FAMILY, corpus, edited_copy, model, reference
 from tokend.errors import StartupError
 from tokend.text.loading import load_model
-from tokend.text.prompts.renderers.template import ChatEncoder
+from tokend.text.prompts.chat_encoder import ChatEncoder
 from tokend.text.synth import Generator, Plan, read_corpus
-from tokend.text.tasks import Chat
 
 CHAT_FAMILIES = ["demo", "gemma4", "gemma3", "qwen3", "smollm2"]
 CORPORA = {
@@ -39,7 +39,7 @@ def renderer(name):
 def ids_of(name, prompt):
     if prompt.messages is None:
         return tuple(reference(name).encode(prompt.prompt).ids)
-    text = renderer(name).render(Chat(prompt.messages))
+    text = renderer(name).render(body(prompt.messages))
     return tuple(reference(name).encode(text, add_special_tokens=False).ids)
 
 

@@ -14,7 +14,7 @@ from conformance.answers import post
 from conformance.cases import any_request
 from tests.serving import Server
 from tests.tokenizer_files import edited_copy, reference
-from tokend.text.prompts.renderers.harmony.controls import Control
+from tokend.text.prompts.renderers.harmony.harmony import Control
 from tokend.transport.http.routes import ROUTES
 
 COUNT = 300

@@ -13,7 +13,7 @@ from tests.transport.http.calling import CHAT, COMPLETION, HI, call, error_of, p
 from tokend.scheduling.limits import Limits
 from tokend.text.backends.interface import view_ids
 from tokend.text.prompts import json_input
-from tokend.text.prompts.apis import fields as raw_fields
+from tokend.text.prompts.apis import large_fields
 
 TEXT = 'Hello "wörld"\n€ 文字 😀'
 # Prints all that a template is given.
@@ -309,9 +309,9 @@ def test_requests_are_counted_by_route(server):
 )
 def test_slices_may_end_anywhere(numbers, texts, slice_bytes, indent):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(raw_fields, "_SLICE_BYTES", slice_bytes)
+        patch.setattr(large_fields, "_SLICE_BYTES", slice_bytes)
         patch.setattr(json_input, "_SLICE_BYTES", slice_bytes)
         field = Raw(json.dumps(numbers, indent=indent).encode())
-        packed = b"".join(raw_fields.packed_ids(field, "ids", Limits()))
+        packed = b"".join(large_fields.packed_ids(field, "ids", Limits()))
         assert view_ids(packed).tolist() == numbers
         assert sum(json_input.count_values(json.dumps(texts).encode())) == len(texts)

@@ -26,8 +26,8 @@ from tokend.text.loading.sources import Source, SourceFiles, read_source
 from tokend.text.loading.template_files import checked_override, declared_controls, read_templates
 from tokend.text.loading.tokenizer_mode import tokenizer_mode
 from tokend.text.model import Model
-from tokend.text.prompts.apis.settings import RenderSettings
 from tokend.text.prompts.images.families import choose_family
+from tokend.text.render_settings import RenderSettings
 from tokend.text.spec import (
     SPECIAL_TOKENS,
     TOKENIZER,

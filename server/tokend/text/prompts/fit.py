@@ -1,7 +1,7 @@
 """Fits a chat to a number of ids, by dropping the fewest oldest turns, and then the oldest tool calls.
 
 It works on the caller's own list, whichever API that is for. So the result is exactly what the shorter
-chat would have given, with its images and whatever the template or Harmony makes of it.
+chat would have given, with its images and whatever the renderer makes of it.
 
 Dropping messages is taken never to add ids. A bisection of whole chats would render a long one ten times,
 so the cut is first estimated from samples that add up to about one render. Two whole chats confirm it.
@@ -11,34 +11,54 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
-from msgspec import structs
+import msgspec
+from msgspec import Raw, structs
 
 from tokend.errors import BadField, InvalidInput
+from tokend.text.prompts.apis.encode_chat import parsed_message
+from tokend.text.prompts.apis.large_fields import ABSENT, parse_field
+from tokend.text.prompts.apis.requests import Request, Responses
+from tokend.text.prompts.request_limits import RequestLimits
 from tokend.text.spec import Json
-from tokend.text.tasks import Chat, Encoded, EncodeOptions
+from tokend.text.tasks import Encoded, EncodeOptions
 
 T = TypeVar("T")
 
 # Stands for the last user turn in a sample, since templates treat what is before and after it differently.
-SHORT_QUESTION: Json = {"role": "user", "content": "?"}
-
+_SHORT_QUESTION = b'{"role":"user","content":"?"}'
+_NOT_IN_SAMPLES = ("tools", "documents", "system", "instructions")
 _SAMPLE_OPTIONS = EncodeOptions(add_special_tokens=False, count_only=True)
 _INSTRUCTING = ("system", "developer")
 _SPEAKING = ("user", "assistant")
 _RESULT_ROLES = ("tool", "function", "ipython")
 
 
-def fit_chat(
-    encode: Callable[[Chat, EncodeOptions], Encoded], chat: Chat, limit: int, options: EncodeOptions
+def fit_request(
+    encode: Callable[[Request, EncodeOptions], Encoded],
+    request: Request,
+    limit: int,
+    options: EncodeOptions,
+    limits: RequestLimits,
 ) -> Encoded:
+    """Each try is the same body with fewer of its messages, each still as the caller wrote it."""
+    body, name = request.body, "input" if isinstance(request.body, Responses) else "messages"
+    field = getattr(body, name)
+    is_list = isinstance(field, list)
+    extras = {each: getattr(body, each) for each in _NOT_IN_SAMPLES if hasattr(body, each)}
+    bare = {each: ABSENT if isinstance(value, Raw) else None for each, value in extras.items()}
+
     def encode_only(messages: list[Any], options: EncodeOptions, is_sample: bool) -> Encoded:
-        tools = None if is_sample else chat.tools
-        return encode(structs.replace(chat, messages=messages, tools=tools, estimated_image_bytes=0), options)
+        changes = {name: messages if is_list else Raw(b"[%b]" % b",".join(messages))}
+        shorter = structs.replace(body, **changes, **(bare if is_sample else {}))
+        return encode(structs.replace(request, body=shorter, estimated_image_bytes=0), options)
 
-    def read() -> tuple[list[Json], list[Json]]:
-        return chat.messages, chat.messages
+    def read() -> tuple[list[Any], list[Any]]:
+        if is_list:
+            return field, [parsed_message(message, limits) for message in field]
+        parsed = parse_field(field, name, Any, limits)
+        return (msgspec.json.decode(field, type=list[Raw]), parsed) if isinstance(parsed, list) else ([], [])
 
-    return fit(encode(chat, options), limit, options, read, encode_only, SHORT_QUESTION)
+    return fit(encode(request, options), limit, options, read, encode_only, _SHORT_QUESTION)
 
 
 def fit(
@@ -57,7 +77,7 @@ def fit(
         options: Those that `whole` was encoded with.
         read: Gives the messages as `encode_only` takes them, and as JSON objects.
         encode_only: The chat with only these messages. If told that it is a sample, with no tools either.
-        question: SHORT_QUESTION, as `encode_only` takes it.
+        question: A short user turn, as `encode_only` takes it.
     """
     if options.max_tokens is not None:
         raise BadField("fit_tokens", "cannot be combined with truncation; ask for only one of them")
@@ -95,6 +115,7 @@ def fit(
             "messages, the tools, the last user turn or the last tool results"
             + (". A message that changes the tools is never dropped" if keeps_tools else ""),
         )
+    best.chat = whole.chat
     return best
 
 

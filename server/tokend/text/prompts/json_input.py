@@ -5,13 +5,13 @@ import gc
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeVar
 
 import msgspec
 
 from tokend.errors import InvalidInput, OverLimit
+from tokend.text.prompts.request_limits import RequestLimits
 
 T = TypeVar("T")
 
@@ -82,19 +82,10 @@ def decode_json(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw, wha
         raise InvalidInput(f"{what} {_fault(bytes(memoryview(data)[:_BYTES_INSPECTED]), error)}") from None
 
 
-@dataclass(frozen=True, slots=True)
-class JsonLimits:
-    depth: int
-    values: int
-
-
-DEFAULT_JSON_LIMITS = JsonLimits(depth=64, values=1_000_000)
-
-
 class ArgumentsParser:
     """For the JSON inside one chat's tool calls, which the request's own parser saw only as strings."""
 
-    def __init__(self, limits: JsonLimits) -> None:
+    def __init__(self, limits: RequestLimits) -> None:
         self._limits, self._values = limits, 0
 
     def parse(self, text: str) -> Any:
@@ -102,8 +93,10 @@ class ArgumentsParser:
         what, limits = "the arguments of the tool calls", self._limits
         values = sum(count_values(text.encode(errors="replace")))
         self._values += values
-        if self._values > limits.values:
-            raise OverLimit(f"the number of JSON values in {what}", limits.values, "--max-json-values")
+        if self._values > limits.max_json_values:
+            raise OverLimit(
+                f"the number of JSON values in {what}", limits.max_json_values, "--max-json-values"
+            )
         if values > _MOST_MEMBERS:
             raise InvalidInput(f"one tool call's arguments have over {_MOST_MEMBERS} JSON values; send fewer")
         try:
@@ -114,9 +107,9 @@ class ArgumentsParser:
         except ValueError:
             return None
         except RecursionError:
-            raise _too_deep(what, limits.depth) from None
-        if _is_deeper(value, limits.depth):
-            raise _too_deep(what, limits.depth)
+            raise _too_deep(what, limits.max_json_depth) from None
+        if _is_deeper(value, limits.max_json_depth):
+            raise _too_deep(what, limits.max_json_depth)
         return value
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from tokend.errors import RequestError, StartupError
+from tokend.errors import StartupError
 from tokend.text.backends.interface import view_ids
 from tokend.text.model import Model
-from tokend.text.prompts.renderers.template import ChatEncoder
-from tokend.text.tasks import Chat, Encoded, EncodeOptions
+from tokend.text.prompts.apis.requests import EncodeChat, Request
+from tokend.text.prompts.chat_encoder import ChatEncoder, Rendered
+from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.tasks import Encoded, EncodeOptions
 
 Messages = list[dict[str, str]]
 
@@ -42,7 +44,7 @@ class ChatFormat(PromptFormat):
 
     def __init__(self, model: Model, user_opening: str = "") -> None:
         """With a `user_opening`, the start is a system message, and the user's opens with it."""
-        self._encoder = ChatEncoder(model, max_render_bytes=_MAX_RENDER_BYTES)
+        self._encoder = ChatEncoder(model, RequestLimits(max_render_bytes=_MAX_RENDER_BYTES))
         self._user_opening = user_opening
         one, other = (self.encode(self.messages(word)).tolist() for word in ("a", "I"))
         if one == other:
@@ -56,7 +58,7 @@ class ChatFormat(PromptFormat):
         return [{"role": "system", "content": start}, *super().messages(self._user_opening, body)]
 
     def encode(self, messages: Messages) -> memoryview:
-        [result] = self._encoder.encode([Chat(messages)], _NO_SPECIALS)
+        [result] = self._encoder.encode([Request(EncodeChat(messages=messages))], _NO_SPECIALS)
         return view_ids(_ids(result))
 
 
@@ -83,7 +85,7 @@ def _shared_length(one: list[int], other: list[int]) -> int:
     return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
-def _ids(result: Encoded | RequestError) -> bytes:
-    if isinstance(result, RequestError):
+def _ids(result: Rendered) -> bytes:
+    if not isinstance(result, Encoded):
         raise StartupError(str(result))
     return result.ids

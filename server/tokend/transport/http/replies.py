@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tokend.errors import BadField, InvalidInput, RequestError, UnknownModel
 from tokend.text.backends.ids_json import ids_to_json
-from tokend.text.tasks import ImageSpan
+from tokend.text.tasks import Encoded, ImageSpan
 
 Header = tuple[bytes, bytes]
 
@@ -66,6 +66,10 @@ class BadHttp(InvalidInput):
 def json_ids(packed: bytes) -> object:
     """Text for a few ids. Many wait to be written with their reply, which may be off the event loop."""
     return msgspec.Raw(ids_to_json(packed)) if len(packed) <= _IDS_BYTES_AT_ONCE else _Ids(packed)
+
+
+def json_ids_of(encoded: Encoded) -> object:
+    return msgspec.Raw(encoded.ids_json) if encoded.ids_json else json_ids(encoded.ids)
 
 
 def json_spans(packed: bytes) -> NDArray[np.uint32]:

@@ -15,20 +15,20 @@ from tokend.scheduling import render
 from tokend.scheduling.call import Call
 from tokend.scheduling.render import LARGE_BODY_BYTES, LARGE_REPLY_BYTES, reply_size
 from tokend.scheduling.service import Service
-from tokend.text.prompts.apis.bodies import (
+from tokend.text.prompts.apis.detokenize import cleaned_up
+from tokend.text.prompts.apis.requests import (
     PARSERS,
     Body,
     parse_count_tokens,
     parse_detokenize,
     parse_tokenize,
 )
-from tokend.text.prompts.apis.detokenize import cleaned_up
 from tokend.text.spec import Json
 from tokend.text.tasks import Encoded
 from tokend.transport.http.replies import (
     COUNT_TOKENS,
     json_features,
-    json_ids,
+    json_ids_of,
     json_spans,
     to_json,
     to_json_in_steps,
@@ -61,7 +61,9 @@ def _render_route(api: str, id_prefix: str) -> Route:
         if len(data) > LARGE_BODY_BYTES:
             await asyncio.sleep(0)
         served = service.select(call, body.model or "", body.fingerprint)
-        [result] = await render.submit(service, call, served, body, body.options(served.model))
+        [result] = await render.submit(
+            service, call, served, body, served.chats.encoder.options(body), wants_json=True
+        )
         prompts = render.prompts_of(result)
         name = id_prefix + (call.request_id[:128] or body.request_id or f"{random.getrandbits(64):016x}")
         reply: object
@@ -81,7 +83,7 @@ def _rendered(request_id: str, call: Call, body: Body, encoded: Encoded) -> _Ren
     return _Rendered(
         request_id,
         body.model or call.model,
-        json_ids(encoded.ids),
+        json_ids_of(encoded),
         _NO_SAMPLING_PARAMS,
         body.stream or False,
         body.priority or 0,
@@ -99,7 +101,7 @@ def _dropped(encoded: Encoded) -> Json:
 async def count_tokens(service: Service, call: Call, data: bytes) -> bytes:
     body = parse_count_tokens(data, service.limits)
     served = service.select(call, body.model or "", body.fingerprint)
-    [result] = await render.submit(service, call, served, body, body.options(served.model))
+    [result] = await render.submit(service, call, served, body, served.chats.encoder.options(body))
     [encoded] = render.prompts_of(result)
     original = {"original_input_tokens": encoded.count}
     return to_json({"input_tokens": encoded.count, "context_management": original, **_dropped(encoded)})
@@ -110,12 +112,14 @@ async def tokenize(service: Service, call: Call, data: bytes) -> bytes:
     if len(data) > LARGE_BODY_BYTES:
         await asyncio.sleep(0)
     served = service.select(call, body.model or "", body.fingerprint)
-    [result] = await render.submit(service, call, served, body, body.options(served.model))
+    [result] = await render.submit(
+        service, call, served, body, served.chats.encoder.options(body), wants_json=True
+    )
     encoded = result[0] if isinstance(result, list) else checked(result)
     reply = {
         "count": encoded.count,
         "max_model_len": served.model.max_length,
-        "tokens": json_ids(encoded.ids),
+        "tokens": json_ids_of(encoded),
         "token_strs": encoded.tokens,
         **_dropped(encoded),
     }

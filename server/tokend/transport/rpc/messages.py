@@ -7,7 +7,7 @@ and texts are bytes.
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, chain
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 from msgspec import structs
@@ -15,10 +15,10 @@ from msgspec import structs
 from tokend.errors import InvalidInput, RequestError
 from tokend.scheduling.call import Call
 from tokend.scheduling.service import ServedModel, Service
-from tokend.text.model import Model
-from tokend.text.prompts.apis.bodies import PARSERS, Body
-from tokend.text.prompts.json_input import count_values, parse_json
-from tokend.text.tasks import Chat, Encoded, EncodeOptions, OffsetUnit
+from tokend.text.prompts.apis.requests import PARSERS, Body, EncodeChat, Request
+from tokend.text.prompts.chat_encoder import ChatEncoder
+from tokend.text.prompts.json_input import count_values
+from tokend.text.tasks import Encoded, EncodeOptions, OffsetUnit
 from tokend.transport.rpc.fields import has_more_fields_than
 from tokend_client.framing import field_header
 from tokend_client.proto import tokenizer_pb2 as contract
@@ -127,7 +127,7 @@ def _after_text(data: bytes) -> tuple[str, str, EncodeOptions] | None:
     return (request.model, request.fingerprint, options_of(request)) if is_alone else None
 
 
-def read_chat(service: Service, call: Call, data: bytes) -> tuple[ServedModel, Chat, EncodeOptions]:
+def read_chat(service: Service, call: Call, data: bytes) -> tuple[ServedModel, Request, EncodeOptions]:
     """On any thread."""
     check_item_count(service, data, "max_chat_messages")
     request = parse(wire.EncodeChatRequest, data)
@@ -142,26 +142,17 @@ def read_chat(service: Service, call: Call, data: bytes) -> tuple[ServedModel, C
         ]
         for values in accumulate(chain.from_iterable(map(count_values, pieces))):
             service.limits.check("max_json_values", values, "a chat with {} JSON values or more")
-    depth = service.limits.max_json_depth
-    chat = Chat(
-        messages=[
-            _json_message(message, depth)
-            if message.json
-            else {"role": message.role, "content": message.content}
-            for message in request.messages
-        ],
-        tools=_json_field(request.tools_json, "tools_json", list, depth),
+    body = EncodeChat(
+        messages=list(map(_message, request.messages)),
+        tools=request.tools_json,
+        template_args=request.template_args_json,
+        mm_processor_kwargs=request.mm_processor_kwargs_json,
         add_generation_prompt=flag(request, "add_generation_prompt", not request.continue_final_message),
         continue_final_message=request.continue_final_message,
-        template_args=_json_field(request.template_args_json, "template_args_json", dict, depth),
-        escape_content=flag(request, "escape_content", service.escape_content),
-        return_text=request.return_text,
         fit_tokens=request.fit_tokens if request.HasField("fit_tokens") else None,
-        mm_processor_kwargs=_json_field(
-            request.mm_processor_kwargs_json, "mm_processor_kwargs_json", dict, depth
-        ),
     )
-    return served, chat, options_of(request, _CHAT_DEFAULTS)
+    escapes = flag(request, "escape_content", service.escape_content)
+    return served, Request(body, escapes, request.return_text), options_of(request, _CHAT_DEFAULTS)
 
 
 def read_body(service: Service, call: Call, data: bytes) -> tuple[ServedModel, Body, EncodeOptions, bool]:
@@ -174,16 +165,16 @@ def read_body(service: Service, call: Call, data: bytes) -> tuple[ServedModel, B
     served = service.select(call, name, request.fingerprint)
     if body.fingerprint:
         service.select(call, name, body.fingerprint)
-    return served, body, merge_into_body(request, body, served.model), request.return_text
+    return served, body, merge_into_body(request, body, served.chats.encoder), request.return_text
 
 
-def merge_into_body(request: wire.RenderRequest, body: Body, model: Model) -> EncodeOptions:
+def merge_into_body(request: wire.RenderRequest, body: Body, encoder: ChatEncoder) -> EncodeOptions:
     """What the request sets replaces what its body asks for."""
     if request.HasField("escape_content"):
         body.escape_content = request.escape_content
     if request.HasField("fit_tokens"):
         body.fit_tokens = request.fit_tokens
-    of_body = body.options(model)
+    of_body = encoder.options(body)
     options = options_of(request, of_body)
     if options is not of_body:
         options = structs.replace(
@@ -195,17 +186,12 @@ def merge_into_body(request: wire.RenderRequest, body: Body, model: Model) -> En
     return options
 
 
-def _json_message(message: wire.ChatMessage, depth: int) -> Any:
+def _message(message: wire.ChatMessage) -> bytes | dict[str, str]:
+    if not (json := message.json):
+        return {"role": message.role, "content": message.content}
     if message.role or message.content:
         raise InvalidInput("a message has both json and role or content; put the whole message in json")
-    return parse_json(message.json, "a message's json", depth)
-
-
-def _json_field(data: bytes, name: str, kind: type, depth: int) -> Any:
-    value = parse_json(data, name, depth) if data else None
-    if value is not None and not isinstance(value, kind):
-        raise InvalidInput(f"{name} must be a JSON {'array' if kind is list else 'object'}")
-    return value
+    return json
 
 
 def encoding_reply(encoded: Encoded) -> bytes:

@@ -37,11 +37,11 @@ async def encode(service: Service, call: Call, data: bytes) -> bytes:
 
 
 async def encode_chat(service: Service, call: Call, data: bytes) -> bytes:
-    served, chat, options = await _read(partial(messages.read_chat, service, call, data), data)
-    [result] = await service.encode_chat(call, served, chat, options, data)
-    return await _write(
-        service, partial(messages.chat_reply, encoded := checked(result)), reply_size(encoded)
-    )
+    served, request, options = await _read(partial(messages.read_chat, service, call, data), data)
+    [result] = await service.encode_chat(call, served, request, options, data)
+    encoded = checked(result)
+    assert isinstance(encoded, Encoded)
+    return await _write(service, partial(messages.chat_reply, encoded), reply_size(encoded))
 
 
 async def render(service: Service, call: Call, data: bytes) -> bytes:

@@ -3,23 +3,17 @@
 import pprint
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct, structs
 
 from tokend.errors import BadField
-from tokend.text.prompts.apis.bodies import Messages
-from tokend.text.prompts.apis.conversation import (
-    BILLING_LINE,
-    Conversation,
-    Function,
-    Message,
-    Tool,
-    read_template_args,
-)
-from tokend.text.prompts.apis.fields import Limits, bad_value, check_length, convert, parse_field
+from tokend.text.prompts.apis.large_fields import bad_value, check_length, convert, parse_field, read_object
+from tokend.text.prompts.apis.requests import Messages
+from tokend.text.prompts.chat import BILLING_LINE, Chat, function_tool
 from tokend.text.prompts.images.parts import LocatedPart, is_data_url
+from tokend.text.prompts.renderer import Renderer
 from tokend.text.spec import Json
 
 
@@ -77,35 +71,34 @@ class _Turn(Struct, gc=False):
 _TURNS, _SYSTEM, _TOOLS = list[_Turn], str | list[_Block] | None, list[_Tool] | None
 
 
-def read_messages(
-    body: Messages, limits: Limits, needs_system_first: Callable[[], bool], lowest_effort: Callable[[], str]
-) -> Conversation:
-    """The two functions ask about the model, which takes sample renders the first time."""
+def read_messages(body: Messages, renderer: Renderer) -> Chat:
+    limits = renderer.limits
     turns: list[_Turn] = parse_field(body.messages, "messages", _TURNS, limits)
     limits.check("max_chat_messages", len(turns), "a chat of {} messages")
     given_system = parse_field(body.system, "system", _SYSTEM, limits) or ""
     system = given_system if isinstance(given_system, str) else _system_text(given_system)
     tools = _current_tools(parse_field(body.tools, "tools", _TOOLS, limits), turns)
-    messages: list[Message] = []
+    messages: list[Json] = []
     moved: list[str] = []
     for index, turn in enumerate(turns):
         if turn.role != "system":
             messages += _messages_of(turn, f"messages[{index}]")
-        elif (text := _system_text(turn.content)) and needs_system_first():
+        elif (text := _system_text(turn.content)) and renderer.needs_system_first:
             moved.append(text)
         elif text:
-            messages.append(Message("system", text))
+            messages.append({"role": "system", "content": text})
     if system or moved:
-        messages.insert(0, Message("system", "".join([system, *moved])))
+        messages.insert(0, {"role": "system", "content": "".join([system, *moved])})
     check_length(messages, "messages", limits)
     effort: str | None = body.output_config.effort if body.output_config else None
     if body.thinking and body.thinking.type in ("disabled", "between_tools"):
-        effort = lowest_effort()
-    return Conversation(
+        effort = renderer.lowest_effort
+    return Chat(
         messages,
         None if tools is None else list(map(_as_function, tools)),
         reasoning_effort=effort,
-        template_args=read_template_args(body.chat_template_kwargs, limits),
+        api="messages",
+        template_args=read_object(body.chat_template_kwargs, "chat_template_kwargs", limits),
     )
 
 
@@ -114,10 +107,10 @@ def _system_text(content: str | list[_Block]) -> str:
     return "".join(text for text in texts if not text.startswith(BILLING_LINE))
 
 
-def _messages_of(turn: _Turn, where: str) -> Iterator[Message]:
+def _messages_of(turn: _Turn, where: str) -> Iterator[Json]:
     """A user's tool results become messages of their own, before the rest of the turn."""
     if isinstance(turn.content, str):
-        yield Message(turn.role, turn.content)
+        yield {"role": turn.role, "content": turn.content}
         return
     parts: list[Json] = []
     calls: list[Json] = []
@@ -140,7 +133,8 @@ def _messages_of(turn: _Turn, where: str) -> Iterator[Message]:
             parts.append({"type": "text", "text": f"Tool result: {_as_python_prints(block.content or '')}"})
     if parts or turn.role == "assistant":
         content = parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else [*parts] or None
-        yield Message(turn.role, content, "".join(thoughts) if thoughts else None, tool_calls=calls)
+        reasoning = "".join(thoughts) if thoughts else None
+        yield {"role": turn.role, "content": content, "reasoning": reasoning, "tool_calls": calls}
 
 
 def _as_python_prints(content: str | list[Json]) -> str:
@@ -150,7 +144,7 @@ def _as_python_prints(content: str | list[Json]) -> str:
     )
 
 
-def _tool_result(result: _Block, where: str) -> Iterator[Message]:
+def _tool_result(result: _Block, where: str) -> Iterator[Json]:
     # vLLM skips a block of any other type, whatever it holds.
     blocks: dict[int, _ResultBlock] = {
         index: convert(block, f"{where}[{index}]", _ResultBlock)
@@ -163,9 +157,9 @@ def _tool_result(result: _Block, where: str) -> Iterator[Message]:
     parts: list[str | Json] = [{"type": "tool_reference", "name": name} for name in names if name]
     if parts and text:
         parts.append({"type": "text", "text": text})
-    yield Message("tool", parts or text, tool_call_id=result.tool_use_id or "")
+    yield {"role": "tool", "content": parts or text, "tool_call_id": result.tool_use_id or ""}
     if images := [_image_part(each, f"{where}[{at}]") for at, each in blocks.items() if each.type == "image"]:
-        yield Message("user", [*images])
+        yield {"role": "user", "content": images}
 
 
 def _image_part(block: _Block | _ResultBlock, where: str) -> Json:
@@ -202,6 +196,6 @@ def _current_tools(declared: list[_Tool] | None, turns: list[_Turn]) -> list[_To
     return [tool for name, tool in tools.items() if is_offered.get(name, True)]
 
 
-def _as_function(tool: _Tool) -> Tool:
+def _as_function(tool: _Tool) -> Json:
     tool.input_schema.setdefault("type", "object")
-    return Tool(Function(tool.name, tool.description, tool.input_schema, tool.strict, tool.defer_loading))
+    return function_tool(tool.name, tool.description, tool.input_schema, tool.strict, tool.defer_loading)

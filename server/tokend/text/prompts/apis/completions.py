@@ -9,7 +9,8 @@ from msgspec import Raw
 from tokend.errors import BadField, checked
 from tokend.text.backends.interface import unknown_id
 from tokend.text.model import Model
-from tokend.text.prompts.apis.fields import Limits, packed_ids, parse_field
+from tokend.text.prompts.apis.large_fields import packed_ids, parse_field
+from tokend.text.prompts.request_limits import RequestLimits
 from tokend.text.tasks import Encoded, EncodeOptions
 
 _FIRST_ITEM = re.compile(rb'\[\s*+(?:(?P<text>")|(?P<list>\[)|\d)')
@@ -18,7 +19,7 @@ _split_list = msgspec.json.Decoder(list[Raw]).decode
 
 
 def encode_prompts(
-    prompt: Raw, model: Model, options: EncodeOptions, limits: Limits, threads: int
+    prompt: Raw, model: Model, options: EncodeOptions, limits: RequestLimits, threads: int
 ) -> list[Encoded]:
     first = _FIRST_ITEM.match(prompt)
     if not first:
@@ -41,7 +42,7 @@ def encode_prompts(
     ]
 
 
-def _known_ids(field: Raw, model: Model, limits: Limits) -> bytes:
+def _known_ids(field: Raw, model: Model, limits: RequestLimits) -> bytes:
     packed, vocab_size = b"".join(packed_ids(field, "prompt", limits)), model.backend.vocab_size
     ids = np.frombuffer(packed, "<u4")
     for position in (ids >= vocab_size).nonzero()[0][:1]:

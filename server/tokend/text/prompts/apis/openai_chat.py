@@ -1,43 +1,85 @@
 """Reads a request of OpenAI's Chat Completions API."""
 
-from typing import Any
+from typing import Any, Required, TypedDict
+
+from msgspec import Struct, structs
 
 from tokend.errors import BadField
-from tokend.text.prompts.apis.bodies import ChatCompletions, Tokenize
-from tokend.text.prompts.apis.conversation import Conversation, Message, Tool, read_template_args
-from tokend.text.prompts.apis.fields import Limits, check_length, is_set, parse_field
+from tokend.text.prompts.apis.large_fields import check_length, is_set, parse_field, read_object
+from tokend.text.prompts.apis.requests import ChatCompletions, Tokenize
+from tokend.text.prompts.chat import Chat, function_tool
+from tokend.text.prompts.renderer import Renderer
 from tokend.text.spec import Json
 
-_MESSAGES, _TOOLS, _DOCUMENTS = list[Message], list[Tool] | None, list[Any] | None
+
+class _Message(TypedDict, total=False):
+    """The keys that vLLM reads. No other reaches a renderer."""
+
+    role: Required[str]
+    content: str | list[str | Json] | None
+    reasoning: Any
+    reasoning_content: Any
+    refusal: Any
+    tool_calls: list[Json] | None
+    tool_call_id: Any
+    name: Any
+    task: Any
+    tools: Any
 
 
-def read_chat(body: ChatCompletions, limits: Limits, is_harmony: bool) -> Conversation:
-    if is_set(body.chat_template) and not is_harmony:
+class _Function(Struct, gc=False):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+
+class _ChatTool(Struct, gc=False):
+    function: _Function
+    type: str = "function"
+    defer_loading: bool | None = None
+
+
+_MESSAGES, _TOOLS, _DOCUMENTS = list[_Message], list[_ChatTool] | None, list[Any] | None
+
+
+def read_chat(body: ChatCompletions, renderer: Renderer) -> Chat:
+    limits, is_tokenize = renderer.limits, type(body) is Tokenize
+    if body.chat_template and is_set(body.chat_template) and not renderer.overlooks_options:
         raise BadField("chat_template", "cannot come with a request; give it to the server's --chat-template")
-    messages: list[Message] = parse_field(body.messages, "messages", _MESSAGES, limits)
+    messages: list[Json] = parse_field(body.messages, "messages", _MESSAGES, limits)
     check_length(messages, "messages", limits)
-    tools: list[Tool] | None = parse_field(body.tools, "tools", _TOOLS, limits) if body.tools else None
-    if tools and any(tool.type != "function" for tool in tools):
-        raise BadField("tools", 'must each look like {"type": "function", "function": {"name": "..."}}')
-    # For a template, vLLM's /tokenize overlooks `reasoning_content`.
-    is_tokenize = type(body) is Tokenize and not is_harmony
+    tools: list[_ChatTool] | None = parse_field(body.tools, "tools", _TOOLS, limits) if body.tools else None
+    reads_both = not is_tokenize or renderer.tokenizes_reasoning_content
     for message in messages:
-        if message.reasoning is None and not is_tokenize:
-            message.reasoning = message.reasoning_content
-        if message.tool_calls:
-            message.tool_calls = list(map(_call_in_schema_order, message.tool_calls))
-        if isinstance(message.tools, list):
-            message.tools = list(map(_tool_in_schema_order, message.tools))
+        if reads_both and "reasoning_content" in message and message.get("reasoning") is None:
+            message["reasoning"] = message["reasoning_content"]
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = list(map(_call_in_schema_order, calls))
+        if "tools" in message and isinstance(message["tools"], list):
+            message["tools"] = list(map(_tool_in_schema_order, message["tools"]))
     continues = bool(body.continue_final_message)
-    return Conversation(
+    return Chat(
         messages,
-        tools or None,
+        list(map(_tool, tools)) if tools else None,
         not continues if body.add_generation_prompt is None else body.add_generation_prompt,
         continues,
+        read_object(body.chat_template_kwargs, "chat_template_kwargs", limits),
         body.reasoning_effort,
         parse_field(body.documents, "documents", _DOCUMENTS, limits) if body.documents else None,
-        read_template_args(body.chat_template_kwargs, limits),
+        "tokenize" if is_tokenize else "chat",
     )
+
+
+def _tool(given: _ChatTool) -> Json:
+    if given.type != "function":
+        raise BadField("tools", 'must each look like {"type": "function", "function": {"name": "..."}}')
+    tool = function_tool(*structs.astuple(given.function))
+    if given.defer_loading is not None:
+        tool["function"].setdefault("defer_loading", given.defer_loading)
+        tool["defer_loading"] = given.defer_loading
+    return tool
 
 
 def _call_in_schema_order(call: Json) -> Any:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from tokend.text.prompts.apis.conversation import LONGEST_NAME, Function, Tool
+from tokend.text.prompts.chat import LONGEST_NAME, function_tool
 from tokend.text.prompts.json_output import dumps
 from tokend.text.spec import Json
 
@@ -69,9 +69,9 @@ def with_additions(tools: list[ResponseTool], additions: list[ResponseTool]) -> 
     return merged
 
 
-def as_functions(tools: list[ResponseTool]) -> list[Tool]:
+def as_functions(tools: list[ResponseTool]) -> list[Json]:
     return [
-        Tool(Function(tool.name, tool.description, tool.parameters, tool.strict, tool.defer_loading))
+        function_tool(tool.name, tool.description, tool.parameters, tool.strict, tool.defer_loading)
         for tool in _functions(tools)
     ]
 

@@ -1,16 +1,14 @@
 """Reads a request of OpenAI's Responses API."""
 
 from collections import deque
-from collections.abc import Callable
 from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from tokend.errors import BadField
-from tokend.text.prompts.apis.bodies import Responses
-from tokend.text.prompts.apis.conversation import Conversation, Message, read_template_args
-from tokend.text.prompts.apis.fields import Limits, check_length, parse_field
+from tokend.text.prompts.apis.large_fields import check_length, parse_field, read_object
+from tokend.text.prompts.apis.requests import Responses
 from tokend.text.prompts.apis.response_tools import (
     SEARCH_NAME,
     ResponseTool,
@@ -19,7 +17,10 @@ from tokend.text.prompts.apis.response_tools import (
     search_result,
     with_additions,
 )
+from tokend.text.prompts.chat import Chat
 from tokend.text.prompts.images.parts import LocatedPart, is_image
+from tokend.text.prompts.renderer import Renderer
+from tokend.text.prompts.request_limits import RequestLimits
 from tokend.text.spec import Json
 
 
@@ -52,8 +53,8 @@ class Item(Struct, gc=False):
     tools: list[ResponseTool] | None = None
 
 
-class Input(Struct, gc=False):
-    """Harmony renders the items themselves. For a template, they become a conversation."""
+class ResponseInput(Struct, gc=False):
+    """The request before it becomes messages."""
 
     instructions: str | None
     items: list[Item]
@@ -65,7 +66,20 @@ class Input(Struct, gc=False):
 _ITEMS, _TOOLS = str | list[Item], list[ResponseTool] | None
 
 
-def read_input(body: Responses, limits: Limits) -> Input:
+def read_responses(body: Responses, renderer: Renderer) -> Chat:
+    given = _read_input(body, renderer.limits)
+    if renderer.reads_items:
+        return Chat(
+            [],
+            template_args=given.template_args,
+            reasoning_effort=given.reasoning_effort,
+            api="responses",
+            items=given,
+        )
+    return _as_chat(given, renderer.prints_references)
+
+
+def _read_input(body: Responses, limits: RequestLimits) -> ResponseInput:
     given: str | list[Item] = parse_field(body.input, "input", _ITEMS, limits)
     items = [Item(role="user", content=given)] if isinstance(given, str) else given
     if items or not body.instructions:
@@ -81,35 +95,34 @@ def read_input(body: Responses, limits: Limits) -> Input:
         if item.type == "agent_message":
             items[index] = Item(role="user", content=_agents_parts(item.content, f"input[{index}].content"))
     additions = [tool for item in items if item.type == "additional_tools" for tool in item.tools or ()]
-    return Input(
+    return ResponseInput(
         body.instructions,
         [item for item in items if item.type != "additional_tools"],
         with_additions(parse_field(body.tools, "tools", _TOOLS, limits) or [], additions),
         body.reasoning.effort if body.reasoning else None,
-        read_template_args(body.chat_template_kwargs, limits),
+        read_object(body.chat_template_kwargs, "chat_template_kwargs", limits),
     )
 
 
-def as_conversation(given: Input, prints_references: Callable[[], bool]) -> Conversation:
-    """`prints_references` tells whether the template looks up the tools that a search has found."""
+def _as_chat(given: ResponseInput, prints_references: bool) -> Chat:
     tools = as_functions(given.tools) if given.tools else None
-    referable = frozenset(tool.function.name for tool in tools) if tools and prints_references() else None
+    referable = frozenset(tool["function"]["name"] for tool in tools) if tools and prints_references else None
     _pair_searches(given.items)
-    messages = [Message("system", given.instructions)] if given.instructions else []
+    messages = [{"role": "system", "content": given.instructions}] if given.instructions else []
     for item in given.items:
         _add(item, messages, referable or frozenset())
     if not messages:
         raise BadField("input", "must have at least one message")
     last = given.items[-1] if given.items else Item()
     continues = last.type in ("message", "reasoning") and last.status in ("in_progress", "incomplete")
-    return Conversation(
+    return Chat(
         messages,
         tools,
         add_generation_prompt=not continues,
         continue_final_message=continues,
         reasoning_effort=given.reasoning_effort,
         template_args=given.template_args,
-        keeps_unset_args=True,
+        api="responses",
     )
 
 
@@ -142,16 +155,16 @@ def _agents_text(part: str | Json, where: str) -> str:
     raise BadField("input", "may hold only input_text, encrypted_content and input_image parts", where)
 
 
-def _add(item: Item, messages: list[Message], referable: frozenset[str]) -> None:
+def _add(item: Item, messages: list[Json], referable: frozenset[str]) -> None:
     match item.type:
         case "message" if item.role == "assistant":
-            _assistant_lacking("content", messages).content = _first_text(item.content)
+            _assistant_lacking("content", messages)["content"] = _first_text(item.content)
         case "message":
-            messages.append(Message(item.role or "", item.content, name=item.name))
+            messages.append({"role": item.role or "", "content": item.content, "name": item.name})
         case "reasoning" if item.encrypted_content:
             raise BadField("input", "has encrypted_content, which only its maker can read; send the text")
         case "reasoning":
-            _assistant_lacking("reasoning", messages).reasoning = _first_text(item.content or item.summary)
+            _assistant_lacking("reasoning", messages)["reasoning"] = _first_text(item.content or item.summary)
         case "function_call":
             _add_call(item, qualified_name(item.namespace, item.name or ""), item.arguments, messages)
         case "custom_tool_call":
@@ -162,24 +175,22 @@ def _add(item: Item, messages: list[Message], referable: frozenset[str]) -> None
             _add_call(item, SEARCH_NAME, item.arguments, messages)
         case "tool_search_output":
             content = search_result(item.tools or [], referable)
-            messages.append(Message("tool", content, tool_call_id=item.call_id))
+            messages.append({"role": "tool", "content": content, "tool_call_id": item.call_id})
         case _:
-            messages.append(Message("tool", item.output, tool_call_id=item.call_id))
+            messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
 
 
-def _assistant_lacking(key: str | None, messages: list[Message]) -> Message:
+def _assistant_lacking(key: str | None, messages: list[Json]) -> Json:
     """An assistant's neighbouring items make one message, until one would replace another."""
-    if not messages or messages[-1].role != "assistant" or (key and getattr(messages[-1], key) is not None):
-        messages.append(Message("assistant"))
+    if not messages or messages[-1]["role"] != "assistant" or key in messages[-1]:
+        messages.append({"role": "assistant"})
     return messages[-1]
 
 
-def _add_call(item: Item, name: str, arguments: Any, messages: list[Message]) -> None:
-    message = _assistant_lacking(None, messages)
-    if message.tool_calls is None:
-        message.tool_calls = []
+def _add_call(item: Item, name: str, arguments: Any, messages: list[Json]) -> None:
+    calls = _assistant_lacking(None, messages).setdefault("tool_calls", [])
     function = {"name": name, "arguments": arguments}
-    message.tool_calls.append({"id": item.call_id, "function": function, "type": "function"})
+    calls.append({"id": item.call_id, "function": function, "type": "function"})
 
 
 def _first_text(content: str | list[str | Json] | None) -> str:

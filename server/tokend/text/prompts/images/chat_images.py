@@ -10,33 +10,25 @@ import numpy as np
 from msgspec import structs
 
 from tokend.errors import BadField, InvalidInput, OverLimit, checked
+from tokend.text.image_family import Expansion, ImageFamily
 from tokend.text.model import Model
-from tokend.text.prompts.images.expansion import Expansion
-from tokend.text.prompts.images.family import Family
-from tokend.text.prompts.images.limits import ImageLimits
 from tokend.text.prompts.images.parts import LocatedPart
+from tokend.text.prompts.request_limits import RequestLimits
 from tokend.text.spec import Json
 from tokend.text.tasks import Encoded, EncodeOptions, ImageSpan
 
 
 class ChatImages:
-    def __init__(
-        self, model: Model, limits: ImageLimits, kwargs: Json | None = None, media_kwargs: Json | None = None
-    ) -> None:
-        """These are a request's `mm_processor_kwargs` and `media_io_kwargs`. Only an image looks at them."""
-        self._model, self._limits, self._kwargs, self._media_kwargs = (
-            model,
-            limits,
-            kwargs or {},
-            media_kwargs,
-        )
-        self._family: Family | None = None
-        # The embeddings and the hash of each image.
-        self._images: list[tuple[int, str]] = []
-        self._tokens = self.inline_bytes = 0
+    # A request's `mm_processor_kwargs` and `media_io_kwargs`. Only an image looks at them.
+    kwargs: Json = {}  # noqa: RUF012 (replaced, never changed)
+    media_kwargs: Json = {}  # noqa: RUF012
 
-    def __len__(self) -> int:
-        return len(self._images)
+    def __init__(self, model: Model, limits: RequestLimits) -> None:
+        self._model, self._limits = model, limits
+        self._family: ImageFamily | None = None
+        # The embeddings and the hash of each image.
+        self.found: list[tuple[int, str]] = []
+        self._tokens = self.inline_bytes = 0
 
     def add(self, part: Json, where: str) -> None:
         where = part.where if isinstance(part, LocatedPart) else where
@@ -45,18 +37,20 @@ class ChatImages:
         from tokend.text.prompts.images.files import read_image
 
         limits = self._limits
-        if len(self._images) >= limits.images:
-            raise OverLimit("the number of images in the chat", limits.images, "--max-images")
+        if len(self.found) >= limits.max_images:
+            raise OverLimit("the number of images in the chat", limits.max_images, "--max-images")
         try:
-            image = read_image(part, self._model.mm_hash_model or self._model.name, self._kwargs, limits)
+            image = read_image(part, self._model.mm_hash_model or self._model.name, self.kwargs, limits)
             count = family.count(image.width, image.height)
         except InvalidInput as error:
             error.args = (f"the image at {where} {error}",)
             raise
         self._tokens += count
-        if self._tokens > limits.tokens:
-            raise OverLimit("the number of ids for the chat's images", limits.tokens, "--max-image-tokens")
-        self._images.append((count, image.hash))
+        if self._tokens > limits.max_image_tokens:
+            raise OverLimit(
+                "the number of ids for the chat's images", limits.max_image_tokens, "--max-image-tokens"
+            )
+        self.found.append((count, image.hash))
         self.inline_bytes += image.inline_bytes
 
     def with_placeholders(self, text: str, images: int, where: str) -> str:
@@ -68,34 +62,29 @@ class ChatImages:
             raise InvalidInput(f"{where} has more {placeholder} in its text than it has images; remove some")
         return "\n".join([placeholder] * missing + ([text] if text else []))
 
-    def apply_options(
-        self, prompt: bytes, ids: bytes, options: EncodeOptions, like_vllm: bool
-    ) -> Encoded | InvalidInput:
+    def apply_options(self, prompt: bytes, ids: bytes, options: EncodeOptions, like_vllm: bool) -> Encoded:
         """`Model.apply_options`, with the images put in. vLLM truncates before that, and slices after it."""
         early = structs.replace(options, count_only=False, return_tokens=False)
         if options.count_only:
             early = structs.replace(early, offsets=None)
         late = structs.replace(options, truncation="slice") if like_vllm else options
-        try:
-            self._expand(encoded := checked(self._model.apply_options(prompt, ids, early)))
-            return self._model.finish(encoded, late)
-        except InvalidInput as error:
-            return error.with_traceback(None)
+        self._expand(encoded := checked(self._model.apply_options(prompt, ids, early)))
+        return self._model.finish(encoded, late)
 
     def _expand(self, encoded: Encoded) -> None:
         family = self._family
         assert family
         ids = np.frombuffer(encoded.ids, np.uint32)
-        places = np.flatnonzero(ids == family.placeholder_id)[: len(self)]
-        if len(places) < len(self):
+        places = np.flatnonzero(ids == family.placeholder_id)[: len(self.found)]
+        if len(places) < len(self.found):
             raise InvalidInput(
                 "truncation would drop an image; keep more ids, or send fewer images"
                 if encoded.truncated
-                else f"the chat has {len(self)} images, but its prompt has a place for {len(places)}. Put "
+                else f"the chat has {len(self.found)} images, but its prompt has a place for {len(places)}. Put "
                 "them in roles where the chat template writes them, such as user; turn split_special_tokens "
                 "off; and if the template takes only strings, turn content escaping off"
             )
-        images = [family.ids(count) for count, _ in self._images]
+        images = [family.ids(count) for count, _ in self.found]
         offsets = np.frombuffer(encoded.offsets, np.uint32).reshape(-1, 2) if encoded.offsets else None
         prompt = Expansion.of(ids, offsets, places, images)
         family.after_expansion(prompt)
@@ -104,18 +93,18 @@ class ChatImages:
         embed_id = family.embed_id
         encoded.images = [
             ImageSpan(start, len(own), digest, None if embed_id is None else (own == embed_id).tobytes())
-            for start, own, (_, digest) in zip(prompt.starts.tolist(), images, self._images, strict=True)
+            for start, own, (_, digest) in zip(prompt.starts.tolist(), images, self.found, strict=True)
         ]
 
-    def _configured_family(self, where: str) -> Family:
+    def _configured_family(self, where: str) -> ImageFamily:
         family = self._model.image_family
         if isinstance(family, str):
             raise InvalidInput(
                 f"{where} is an image, and images are not served for the model '{self._model.name}': {family}"
             )
-        if self._media_kwargs and self._media_kwargs.get("image"):
+        if self.media_kwargs.get("image"):
             raise BadField("media_io_kwargs", "is not implemented for images; remove it")
         try:
-            return family.with_kwargs(self._kwargs) if self._kwargs else family
+            return family.with_kwargs(self.kwargs) if self.kwargs else family
         except InvalidInput as error:
             raise BadField("mm_processor_kwargs", str(error)) from None

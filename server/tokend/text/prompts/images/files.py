@@ -7,8 +7,8 @@ import pybase64
 from tokend.errors import InvalidInput, OverLimit
 from tokend.text.prompts.images.hashes import hash_of_file, hash_of_uuid
 from tokend.text.prompts.images.headers import read_header
-from tokend.text.prompts.images.limits import ImageLimits
 from tokend.text.prompts.images.parts import is_data_url
+from tokend.text.prompts.request_limits import RequestLimits
 from tokend.text.spec import Json
 
 _LONGEST_UUID = 1024
@@ -22,7 +22,7 @@ class Image(NamedTuple):
     inline_bytes: int
 
 
-def read_image(part: Json, model: str, kwargs: Json, limits: ImageLimits) -> Image:
+def read_image(part: Json, model: str, kwargs: Json, limits: RequestLimits) -> Image:
     """`model` and `kwargs` go into the hash. Errors are the end of a sentence."""
     url, uuid = part.get("image_url"), part.get("uuid")
     url = url.get("url") if isinstance(url, dict) else url
@@ -44,17 +44,17 @@ def read_image(part: Json, model: str, kwargs: Json, limits: ImageLimits) -> Ima
                 'a "height" in pixels, and a "uuid" for its hash'
             )
         image = Image(width, height, hash_of_uuid(uuid, model, kwargs), 0)
-    if image.width * image.height > limits.pixels:
-        raise OverLimit("has a number of pixels that", limits.pixels, "--max-image-pixels")
+    if image.width * image.height > limits.max_image_pixels:
+        raise OverLimit("has a number of pixels that", limits.max_image_pixels, "--max-image-pixels")
     return image
 
 
-def _decode(url: str, limits: ImageLimits) -> bytes:
+def _decode(url: str, limits: RequestLimits) -> bytes:
     comma = url.find(",")
     if comma < 0 or not url.endswith(";base64", 0, comma):
         raise InvalidInput("has a data URL that is not base64; write it as data:image/png;base64,...")
-    if (size := (len(url) - comma - 1) * 3 // 4 - url.count("=", -2)) > limits.bytes:
-        raise OverLimit(f"has {size} bytes, which", limits.bytes, "--max-image-bytes")
+    if (size := (len(url) - comma - 1) * 3 // 4 - url.count("=", -2)) > limits.max_image_bytes:
+        raise OverLimit(f"has {size} bytes, which", limits.max_image_bytes, "--max-image-bytes")
     try:
         # Validating is the fast way, and is also what vLLM does.
         return pybase64.b64decode(url[comma + 1 :], validate=True)

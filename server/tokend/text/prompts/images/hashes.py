@@ -6,7 +6,7 @@ from typing import Any
 
 from blake3 import blake3
 
-from tokend.text.prompts.images.family import OTHER_MEDIA_KWARGS
+from tokend.text.image_family import OTHER_MEDIA_KWARGS
 from tokend.text.spec import Json
 
 _NONE, _LIST, _MAP, _LEAF = b"\0", b"\1", b"\2", b"\3"

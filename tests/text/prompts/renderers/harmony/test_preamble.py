@@ -9,8 +9,8 @@ from tests.text.prompts.renderers.harmony.schemas import TEXTS, number, schema
 from tests.text.prompts.test_fit import encode
 from tokend.errors import InvalidInput
 from tokend.text.prompts import slices
-from tokend.text.prompts.apis.conversation import Function
-from tokend.text.prompts.renderers.harmony.encoder import system_text
+from tokend.text.prompts.chat import function_tool
+from tokend.text.prompts.renderers.harmony.harmony import system_text
 from tokend.text.prompts.renderers.harmony.tools import tools_text
 
 harmony = pytest.importorskip("openai_harmony")
@@ -29,7 +29,9 @@ def library_text():
 
 
 def assert_same(library_text, functions):
-    tools = [harmony.ToolDescription.new(f.name, f.description or "", f.parameters) for f in functions]
+    tools = [
+        harmony.ToolDescription.new(f["name"], f["description"] or "", f["parameters"]) for f in functions
+    ]
     expected = library_text(harmony.Role.DEVELOPER, harmony.DeveloperContent().with_function_tools(tools))
     assert tools_text(functions, lambda size: None) == expected, json.dumps(functions[0].parameters)
 
@@ -39,13 +41,17 @@ def test_tools(library_text, monkeypatch):
         rng = Random(seed)
         monkeypatch.setattr(slices, "SLICE_CHARS", rng.choice([1, 2, 3, 1000]))
         schemas = [schema(rng, 3) | {"type": "object"}, *rng.choice([[], [None], [schema(rng, 1)]])]
-        assert_same(library_text, [Function(*rng.choices(TEXTS, k=2), each) for each in schemas])
+        assert_same(
+            library_text, [function_tool(*rng.choices(TEXTS, k=2), each)["function"] for each in schemas]
+        )
 
 
 def test_numbers(library_text):
     rng = Random(0)
     members = {str(index): {"default": number(rng)} for index in range(3000)}
-    assert_same(library_text, [Function("f", None, {"type": "object", "properties": members})])
+    assert_same(
+        library_text, [function_tool("f", None, {"type": "object", "properties": members})["function"]]
+    )
 
 
 @pytest.mark.parametrize("effort", ["low", "medium", "high"])

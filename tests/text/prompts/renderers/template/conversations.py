@@ -5,9 +5,10 @@ import random
 
 from tests.tokenizer_files import model
 from tokend.text.backends.interface import view_ids
-from tokend.text.prompts.renderers.template import ChatEncoder
+from tokend.text.prompts.apis.requests import EncodeChat, Request
+from tokend.text.prompts.chat_encoder import ChatEncoder
 from tokend.text.prompts.renderers.template.samples import QUESTION
-from tokend.text.tasks import Chat, EncodeOptions
+from tokend.text.tasks import EncodeOptions
 
 BARE = EncodeOptions(add_special_tokens=False)
 CHAT_MODELS = ["demo", "gemma4", "gemma3", "qwen3", "smollm2"]
@@ -52,13 +53,21 @@ def uncached(name):
     return ChatEncoder(model(name))
 
 
+def body(messages, tools=None, **fields):
+    return EncodeChat(messages=messages, tools=tools, **fields)
+
+
+def request(messages, tools=None, escape_content=False, return_text=False, **fields):
+    return Request(body(messages, tools, **fields), escape_content, return_text)
+
+
 def encode(encoder, messages, options=BARE, **fields):
-    [encoded] = encoder.encode([Chat(messages, return_text=True, **fields)], options)
+    [encoded] = encoder.encode([request(messages, return_text=True, **fields)], options)
     return encoded
 
 
 def generate(name, seed, words):
-    """The fields of a Chat, in a form that `transformers` takes as it is."""
+    """The fields of a request, in a form that `transformers` takes as it is."""
     rng = random.Random(seed)
 
     def text():

@@ -9,9 +9,11 @@ from tests.text.prompts.renderers.template.conversations import (
     BARE,
     CHAT_MODELS,
     assistant,
+    body,
     encode,
     ids_of,
     parts,
+    request,
     uncached,
     usable,
     user,
@@ -19,17 +21,18 @@ from tests.text.prompts.renderers.template.conversations import (
 from tests.tokenizer_files import edited_copy, model
 from tokend.errors import InvalidInput, OverLimit, StartupError
 from tokend.text.loading import load_model
-from tokend.text.prompts.renderers.template import ChatEncoder
-from tokend.text.prompts.renderers.template.jinja import limits
-from tokend.text.tasks import Chat, EncodeOptions
+from tokend.text.prompts import budget
+from tokend.text.prompts.chat_encoder import ChatEncoder
+from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.tasks import EncodeOptions
 
 
 def encoder_for(template, **limits):
-    return ChatEncoder(load_model("demo", chat_template=usable(template)), **limits)
+    return ChatEncoder(load_model("demo", chat_template=usable(template)), RequestLimits(**limits))
 
 
 def render(template, messages=None, **fields):
-    return encoder_for(template).render(Chat(messages or [user("Hi")], **fields))
+    return encoder_for(template).render(body(messages or [user("Hi")], **fields))
 
 
 def without_template_file(target, **config):
@@ -64,8 +67,8 @@ def test_a_marker_in_content_is_a_token_unless_escaped(name, marker):
 def test_named_templates_in_the_config(tmp_path):
     named = [{"name": name, "template": usable(name.upper())} for name in ("default", "tool_use", "rag")]
     encoder = ChatEncoder(load_model(str(without_template_file(tmp_path, chat_template=named))))
-    assert encoder.render(Chat([user("a")])) == "DEFAULT"
-    assert encoder.render(Chat([user("a")], tools=[{}])) == "TOOL_USE"
+    assert encoder.render(body([user("a")])) == "DEFAULT"
+    assert encoder.render(body([user("a")], tools=[{}])) == "TOOL_USE"
 
 
 def test_the_processors_template_comes_first_only_with_a_processor(tmp_path):
@@ -82,11 +85,11 @@ def test_the_processors_template_comes_first_only_with_a_processor(tmp_path):
 def test_a_template_that_is_cut_before_its_turns_is_no_template(name):
     loaded = model(name)
     lines = loaded.chat_templates["default"].splitlines(keepends=True)
-    assert ChatEncoder(loaded).template(has_tools=False)
+    assert ChatEncoder(loaded).templates.template(has_tools=False)
     for count in range(min(len(lines), 4)):
         cut = dataclasses.replace(loaded, chat_templates={"default": "".join(lines[:count])})
         with pytest.raises(InvalidInput, match="has a chat template that"):
-            ChatEncoder(cut).template(has_tools=False)
+            ChatEncoder(cut).templates.template(has_tools=False)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +139,7 @@ def test_generation_and_break():
 
 def test_a_refusal_carries_the_templates_message():
     with pytest.raises(InvalidInput, match="Roles are system, user, assistant and tool"):
-        uncached("demo").render(Chat([{"role": "bard", "content": ""}]))
+        uncached("demo").render(body([{"role": "bard", "content": ""}]))
 
 
 def test_tojson_keeps_order_brackets_accents_and_integers():
@@ -193,28 +196,31 @@ def test_continuing_the_final_message():
 
 
 BAD_CHATS = [
-    (Chat([]), "at least one message"),
-    (Chat({"role": "user"}), "at least one message"),
-    (Chat(["hi"]), "messages[0] must be an object"),
-    (Chat([user("a"), {"role": 1, "content": "a"}]), "messages[1] must be an object with a string 'role'"),
-    (Chat([user(5)]), "messages[0].content must be"),
-    (Chat([user([5])]), "content[0] must be an object"),
-    (Chat([user([{"type": "text"}])]), "content[0].text must be a string"),
+    (request([]), "at least one message"),
+    (request({"role": "user"}), "at least one message"),
+    (request(["hi"]), "messages[0] must be an object"),
+    (request([user("a"), {"role": 1, "content": "a"}]), "messages[1] must be an object with a string 'role'"),
+    (request([user(5)]), "messages[0].content must be"),
+    (request([user([5])]), "content[0] must be an object"),
+    (request([user([{"type": "text"}])]), "content[0].text must be a string"),
     (
-        Chat([user([{"type": "image_url", "image_url": {"url": "x"}}])]),
+        request([user([{"type": "image_url", "image_url": {"url": "x"}}])]),
         "images are not served for the model 'demo'",
     ),
-    (Chat([user([{"input_audio": {}}])]), "'input_audio', which tokend cannot encode"),
-    (Chat([user("\ud800")]), "lone surrogate"),
-    (Chat([user("a")], tools=["f"]), "tools must be"),
-    (Chat([assistant("", tool_calls="f")]), "tool_calls must be"),
-    (Chat([assistant("", tool_calls=[{"function": {"arguments": "[" * 100_000}}])]), "--max-json-depth"),
-    (Chat([assistant("", tool_calls=[{"function": {"arguments": '{"a": "\\udc00"}'}}])]), "lone surrogate"),
-    (Chat([assistant("", tool_calls=[{}])]), "the chat template failed"),
-    (Chat([user("a")], continue_final_message=True), "cannot both be on"),
-    (Chat([user("a")], template_args=[]), "must be an object"),
+    (request([user([{"input_audio": {}}])]), "'input_audio', which tokend cannot encode"),
+    (request([user("\ud800")]), "lone surrogate"),
+    (request([user("a")], tools=["f"]), "tools must be"),
+    (request([assistant("", tool_calls="f")]), "tool_calls must be"),
+    (request([assistant("", tool_calls=[{"function": {"arguments": "[" * 100_000}}])]), "--max-json-depth"),
+    (
+        request([assistant("", tool_calls=[{"function": {"arguments": '{"a": "\\udc00"}'}}])]),
+        "lone surrogate",
+    ),
+    (request([assistant("", tool_calls=[{}])]), "the chat template failed"),
+    (request([user("a")], continue_final_message=True), "cannot both be on"),
+    (request([user("a")], template_args=[]), "must be an object"),
     *[
-        (Chat([user("a")], template_args={name: "x"}), f"cannot replace '{name}'")
+        (request([user("a")], template_args={name: "x"}), f"cannot replace '{name}'")
         for name in ("messages", "tools", "chat_template", "raise_exception", "range")
     ],
 ]
@@ -222,7 +228,7 @@ BAD_CHATS = [
 
 @pytest.mark.parametrize(("bad", "reason"), BAD_CHATS)
 def test_a_bad_chat_fails_alone(bad, reason):
-    first, second = Chat([user("first")]), Chat([user("second")])
+    first, second = request([user("first")]), request([user("second")])
     encoder = ChatEncoder(model("demo"))
     before, error, after = encoder.encode([first, bad, second], BARE)
     assert isinstance(error, InvalidInput)
@@ -250,7 +256,7 @@ def test_options_mean_what_they_do_for_the_rendered_text(options):
 
 
 def test_text_is_returned_only_on_request():
-    assert uncached("demo").encode([Chat([user("a")])], BARE)[0].text == b""
+    assert uncached("demo").encode([request([user("a")])], BARE)[0].text == b""
 
 
 def test_the_render_limit_counts_bytes():
@@ -261,7 +267,7 @@ def test_the_render_limit_counts_bytes():
 
 # Each would make some megabytes, and none of them prints it.
 @pytest.mark.parametrize(
-    "body",
+    "source",
     [
         "{% set x = 'ab' * n %}",
         "{% set x = n * [0] %}",
@@ -280,8 +286,8 @@ def test_the_render_limit_counts_bytes():
         "{% set ns = namespace(x=s) %}{% for _ in s[:12] %}{% set ns.x = ns.x + ns.x %}{% endfor %}",
     ],
 )
-def test_template_arguments_cannot_fill_memory(body):
-    encoder = encoder_for(body + "ok", max_render_bytes=10_000)
+def test_template_arguments_cannot_fill_memory(source):
+    encoder = encoder_for(source + "ok", max_render_bytes=10_000)
     assert encode(encoder, [user("")], template_args={"n": 2, "s": "a"}).text == b"ok"
     error = encode(encoder, [user("")], template_args={"n": 2_000_000, "s": "a" * 2000})
     assert isinstance(error, OverLimit)
@@ -297,7 +303,7 @@ def test_template_arguments_cannot_fill_memory(body):
     ],
 )
 def test_template_arguments_cannot_take_forever(template, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_CPU_SECONDS", 0.05)
+    monkeypatch.setattr(budget, "MAX_CPU_SECONDS", 0.05)
     with pytest.raises(InvalidInput, match="ran for over"):
         render(template, template_args={"n": 100})
 

@@ -19,8 +19,8 @@ from tests.text.prompts.renderers.template.conversations import (
 from tests.tokenizer_files import DEMO, edited_copy, folder, model, reference
 from tokend.errors import InvalidInput
 from tokend.text.loading import load_model
-from tokend.text.prompts.renderers.template import ChatEncoder
-from tokend.text.prompts.renderers.template.escaping.controls import control_tokens
+from tokend.text.prompts.chat_encoder import ChatEncoder
+from tokend.text.prompts.escaping.controls import control_tokens
 from tokend.text.tasks import EncodeOptions
 
 END = "<end_of_turn>"

@@ -8,16 +8,17 @@ import jinja2
 import pytest
 
 from tests.text.prompts.renderers.harmony.schemas import value
-from tests.text.prompts.renderers.template.conversations import BARE, assistant, user
+from tests.text.prompts.renderers.template.conversations import BARE, assistant, body, request, user
 from tests.tokenizer_files import model
 from tokend.errors import InvalidInput
 from tokend.text.prompts import json_output, slices
-from tokend.text.prompts.renderers.template import ChatEncoder
-from tokend.text.prompts.renderers.template.escaping import escaper
+from tokend.text.prompts.budget import Budget
+from tokend.text.prompts.chat import Chat
+from tokend.text.prompts.chat_encoder import ChatEncoder
+from tokend.text.prompts.escaping import escaper
 from tokend.text.prompts.renderers.template.jinja import large_values
 from tokend.text.prompts.renderers.template.jinja.sandbox import SANDBOX, compile_template, parse_template
 from tokend.text.prompts.renderers.template.template import render
-from tokend.text.tasks import Chat
 
 LONG = large_values.MAX_CHARS + 1
 VALUES = {
@@ -31,7 +32,7 @@ VALUES = {
 
 def rendered(expression):
     template = compile_template(parse_template("{{ " + expression + " }}"))
-    return render(template, Chat([]), VALUES, 32 << 20).decode()
+    return render(template, Chat([]), VALUES, Budget(32 << 20)).decode()
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,7 @@ def test_slices_part_no_occurrence(monkeypatch):
 
 def test_escaping_finds_markers_across_its_windows(monkeypatch):
     encoder = ChatEncoder(model("demo"))
-    chat = Chat([user("a<end_of_turn><bos> <<start_of_turn>" * 3)], escape_content=True)
+    chat = request([user("a<end_of_turn><bos> <<start_of_turn>" * 3)], escape_content=True)
     [expected] = encoder.encode([chat], BARE)
     for size in range(1, 20):
         monkeypatch.setattr(escaper, "WINDOW_BYTES", size)
@@ -123,18 +124,18 @@ LOOKUP = (
 
 
 @pytest.mark.parametrize(
-    "body",
+    "turn",
     ["{{ call.n }}", "{{ loop.index }}", "{{ call.n }}{% break %}", "a{% else %}b", "{% set result = {} %}c"],
 )
-def test_a_lookup_by_id_finds_what_a_scan_would(body):
-    source, rng = LOOKUP.replace("BODY", body), Random(0)
+def test_a_lookup_by_id_finds_what_a_scan_would(turn):
+    source, rng = LOOKUP.replace("BODY", turn), Random(0)
     ours = compile_template(parse_template(source))
     plain = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).from_string(source)
     for _ in range(50):
         ids = ["a", "b", "1", 1, None, ["a"]]
         calls = [{"id": rng.choice(ids), "n": n} for n in range(rng.randrange(40))]
         values = {"calls": calls, "results": [{"of": rng.choice([*ids, "z"])} for _ in range(9)]}
-        assert render(ours, Chat([]), values, 1 << 20).decode() == plain.render(values)
+        assert render(ours, Chat([]), values, Budget(1 << 20)).decode() == plain.render(values)
 
 
 def test_gemma_4s_parallel_calls_take_linear_work(monkeypatch):
@@ -143,6 +144,6 @@ def test_gemma_4s_parallel_calls_take_linear_work(monkeypatch):
     monkeypatch.setattr(SANDBOX, "clock", lambda: turns.append(0) or 0)
     calls = [{"id": str(n), "function": {"name": f"f{n}", "arguments": {}}} for n in range(3000)]
     results = [{"role": "tool", "tool_call_id": call["id"], "content": "7"} for call in calls]
-    prompt = encoder.render(Chat([user("Go"), assistant("", tool_calls=calls), *results]))
+    prompt = encoder.render(body([user("Go"), assistant("", tool_calls=calls), *results]))
     assert re.findall(r"response:f(\d+)", prompt) == [call["id"] for call in calls]
     assert 3000 < len(turns) < 20 * 3000

@@ -21,7 +21,7 @@ from tests.text.prompts.renderers.template.conversations import (
 from tests.tokenizer_files import edited_copy, folder, model, provided
 from tokend.errors import InvalidInput
 from tokend.text.loading import load_model
-from tokend.text.prompts.renderers.template import ChatEncoder
+from tokend.text.prompts.chat_encoder import ChatEncoder
 
 # Each exercises a corner of the dialect, or a look-up for which tokend has a short cut.
 TEMPLATES = [

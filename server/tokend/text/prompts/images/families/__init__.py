@@ -4,16 +4,16 @@ from importlib import import_module
 
 from tokend.errors import InvalidInput, StartupError
 from tokend.text.backends.interface import Backend
+from tokend.text.image_family import Files, ImageFamily
 from tokend.text.prompts.images.families.gemma3 import Gemma3
 from tokend.text.prompts.images.families.gemma4 import Gemma4
 from tokend.text.prompts.images.families.qwen_vl import QwenVl
-from tokend.text.prompts.images.family import Family, Files
 from tokend.text.spec import Json, Spec
 
-_FAMILIES: tuple[type[Family], ...] = (Gemma3, Gemma4, QwenVl)
+_FAMILIES: tuple[type[ImageFamily], ...] = (Gemma3, Gemma4, QwenVl)
 
 
-def choose_family(spec: Spec, backend: Backend, default_kwargs: Json) -> Family | str:
+def choose_family(spec: Spec, backend: Backend, default_kwargs: Json) -> ImageFamily | str:
     """Or else why the model's images are refused. Its text is served either way."""
     config = spec.processor_config.get("image_processor") or spec.preprocessor_config
     kind = str(config.get("image_processor_type") or "") if isinstance(config, dict) else ""
@@ -31,7 +31,7 @@ def choose_family(spec: Spec, backend: Backend, default_kwargs: Json) -> Family 
     )
 
 
-def _load(kind: type[Family], files: Files, default_kwargs: Json) -> Family | str:
+def _load(kind: type[ImageFamily], files: Files, default_kwargs: Json) -> ImageFamily | str:
     try:
         # Now, so that the workers share them.
         import_module("tokend.text.prompts.images.files")

@@ -7,12 +7,11 @@ from typing import Annotated, Any, ClassVar, Self
 from msgspec import Meta
 
 from tokend.text.backends.interface import Backend
-from tokend.text.prompts.images.expansion import Expansion, Ids
-from tokend.text.prompts.images.family import Family, Files, Positive, id_of, ids_of, setting
+from tokend.text.image_family import Expansion, Files, Ids, ImageFamily, Positive, id_of, ids_of, setting
 
 
 @dataclass(frozen=True)
-class Gemma3(Family):
+class Gemma3(ImageFamily):
     image_processor_type = "Gemma3ImageProcessor"
     model_types = ("gemma3",)
     kwarg_types: ClassVar[dict[str, Any]] = {

@@ -6,12 +6,11 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from tokend.text.prompts.images.expansion import Ids
-from tokend.text.prompts.images.family import Family, Files, id_of, setting
+from tokend.text.image_family import Files, Ids, ImageFamily, id_of, setting
 
 
 @dataclass(frozen=True)
-class Gemma4(Family):
+class Gemma4(ImageFamily):
     image_processor_type = "Gemma4ImageProcessor"
     model_types = ("gemma4",)
     kwarg_types: ClassVar[dict[str, Any]] = {"max_soft_tokens": Literal[70, 140, 280, 560, 1120]}

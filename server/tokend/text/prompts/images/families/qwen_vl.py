@@ -7,8 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 
 from tokend.errors import InvalidInput
-from tokend.text.prompts.images.expansion import Ids
-from tokend.text.prompts.images.family import Family, Files, Positive, id_of, setting
+from tokend.text.image_family import Files, Ids, ImageFamily, Positive, id_of, setting
 from tokend.text.spec import Json
 
 _HIGHEST_RATIO = 200
@@ -17,7 +16,7 @@ _BOUNDS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 
 
 @dataclass(frozen=True)
-class QwenVl(Family):
+class QwenVl(ImageFamily):
     image_processor_type = "Qwen2VLImageProcessor"
     model_types = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
     kwarg_types: ClassVar[dict[str, Any]] = {

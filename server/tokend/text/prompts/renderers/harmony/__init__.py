@@ -1,1 +1,1 @@
-"""gpt-oss, whose chats vLLM renders in the Harmony format and not by a template. Start at encoder.py."""
+"""gpt-oss, whose chats vLLM renders in the Harmony format and not by a template. Start at harmony.py."""

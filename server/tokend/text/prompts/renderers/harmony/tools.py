@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 from tokend.errors import BadField
-from tokend.text.prompts.apis.conversation import Function
 from tokend.text.prompts.json_output import dumps
 from tokend.text.prompts.slices import slices
 from tokend.text.spec import Json
@@ -21,17 +20,17 @@ _SCALARS = {"string": "string", "number": "number", "integer": "number", "boolea
 _quoted = partial(dumps, encoder=json.JSONEncoder(ensure_ascii=False))
 
 
-def tools_text(functions: list[Function], check_size: Callable[[int], None]) -> str:
+def tools_text(functions: list[Json], check_size: Callable[[int], None]) -> str:
     """`check_size` is told the length so far, since indentation can make it many times that of the JSON."""
     out = _Writer(check_size)
     out.write("# Tools\n\n## functions\n\nnamespace functions {\n\n")
     for function in functions:
-        out.comment_lines(function.description or "")
-        if function.parameters is None:
-            out.write(f"type {function.name} = () => any;\n\n")
+        out.comment_lines(function["description"] or "")
+        if function["parameters"] is None:
+            out.write(f"type {function['name']} = () => any;\n\n")
         else:
-            out.write(f"type {function.name} = (_: ")
-            out.schema(function.parameters, "")
+            out.write(f"type {function['name']} = (_: ")
+            out.schema(function["parameters"], "")
             out.write(") => any;\n\n")
     out.write("} // namespace functions")
     return "".join(out.pieces)

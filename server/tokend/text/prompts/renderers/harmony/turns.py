@@ -6,9 +6,9 @@ from typing import Any
 from msgspec import Struct
 
 from tokend.errors import BadField, InvalidInput
-from tokend.text.prompts.apis.conversation import LONGEST_NAME, Conversation, Function, Message
 from tokend.text.prompts.apis.response_tools import as_functions
-from tokend.text.prompts.apis.responses import Input, Item
+from tokend.text.prompts.apis.responses import Item, ResponseInput
+from tokend.text.prompts.chat import LONGEST_NAME, Chat
 from tokend.text.prompts.json_output import dumps
 from tokend.text.spec import Json
 
@@ -31,7 +31,7 @@ class Turn(Struct, gc=False):
 
 class Dialogue(Struct, gc=False):
     instructions: str | None
-    functions: list[Function]
+    functions: list[Json]
     # An empty developer message stands in for tools that are all left out.
     has_tools: bool
     reasoning_effort: str | None
@@ -42,22 +42,23 @@ def instructions_turn(text: str) -> Turn:
     return Turn("developer", [f"# Instructions\n\n{text}"])
 
 
-def of_conversation(conversation: Conversation, is_tokenize: bool) -> Dialogue:
-    messages, instructions = conversation.messages, None
+def of_messages(chat: Chat) -> Dialogue:
+    messages, instructions = list(chat.messages), None
     for index, message in enumerate(messages):
-        is_exposed = is_tokenize or message.role == "tool" or (index == 0 and message.role in _INSTRUCTING)
+        role = message["role"]
+        is_exposed = chat.api == "tokenize" or role == "tool" or (index == 0 and role in _INSTRUCTING)
         if is_exposed and _is_lost(message):
-            message.content = None
-    if messages[0].role in _INSTRUCTING:
-        instructions, messages = _joined(messages[0].content), messages[1:]
-    calls = [call for message in messages for call in message.tool_calls or ()]
+            messages[index] = message | {"content": None}
+    if messages[0]["role"] in _INSTRUCTING:
+        instructions, messages = _joined(messages[0].get("content")), messages[1:]
+    calls = [call for message in messages for call in message.get("tool_calls") or ()]
     names = {str(call.get("id")): _function_of(call).get("name") for call in calls}
     turns = [turn for message in messages for turn in _turns_of_message(message, names)]
-    functions = [tool.function for tool in conversation.tools or ()]
-    return Dialogue(instructions, functions, bool(functions), conversation.reasoning_effort, turns)
+    functions = [tool["function"] for tool in chat.tools or ()]
+    return Dialogue(instructions, functions, bool(functions), chat.reasoning_effort, turns)
 
 
-def of_input(given: Input) -> Dialogue:
+def of_input(given: ResponseInput) -> Dialogue:
     items, instructions = given.items, given.instructions
     if instructions is None and items and items[0].role in _INSTRUCTING:
         instructions, items = _joined(items[0].content), items[1:]
@@ -67,23 +68,24 @@ def of_input(given: Input) -> Dialogue:
             raise BadField("tools", f"has the type {tool.type[:40]!r}, which Harmony lacks; send functions")
     names: dict[str | None, str | None] = {}
     turns = [turn for item in items for turn in _turns_of_item(item, names)]
-    functions = [tool.function for tool in as_functions(given.tools)]
+    functions = [tool["function"] for tool in as_functions(given.tools)]
     return Dialogue(instructions, functions, has_tools, given.reasoning_effort, turns)
 
 
-def _turns_of_message(message: Message, names: dict[str, Any]) -> Iterator[Turn]:
-    role, content = message.role, message.content
+def _turns_of_message(message: Json, names: dict[str, Any]) -> Iterator[Turn]:
+    role, content = message["role"], message.get("content")
     if role == "assistant":
-        if message.tool_calls and (preamble := _joined(content)):
+        calls = message.get("tool_calls") or ()
+        if calls and (preamble := _joined(content)):
             yield Turn(role, [preamble], "commentary")
-        if message.reasoning:
-            yield Turn(role, [_string(message.reasoning)], "analysis")
-        for function in map(_function_of, message.tool_calls or ()):
+        if message.get("reasoning"):
+            yield Turn(role, [_string(message.get("reasoning"))], "analysis")
+        for function in map(_function_of, calls):
             yield _call(function.get("name", ""), function.get("arguments"))
-        if not message.tool_calls and (texts := _texts(content or ""))[0]:
+        if not calls and (texts := _texts(content or ""))[0]:
             yield Turn(role, texts, "final")
     elif role == "tool":
-        yield _result(names.get(str(message.tool_call_id), ""), content)
+        yield _result(names.get(str(message.get("tool_call_id")), ""), content)
     elif role not in _INSTRUCTING:
         yield Turn(_known(role), _texts(content))
     elif (text := _joined(content)) is not None:
@@ -114,14 +116,16 @@ def _turns_of_item(item: Item, names: dict[str | None, str | None]) -> Iterator[
             raise BadField("input", f"has an item of the type {item.type}, which Harmony lacks; remove it")
 
 
-def _is_lost(message: Message) -> bool:
+def _is_lost(message: Json) -> bool:
     """vLLM overlooks a list with no part of the chat API's types, unless it found a further key to check."""
-    further = [message.task, message.tools, message.reasoning, message.tool_calls]
-    if message.role == "tool":
-        further.append(message.name if message.tool_call_id is not None else True)
-    if not isinstance(message.content, list) or any(value is not None for value in further):
+    further = [message.get("task"), message.get("tools"), message.get("reasoning"), message.get("tool_calls")]
+    if message["role"] == "tool":
+        further.append(message.get("name") if message.get("tool_call_id") is not None else True)
+    if not isinstance(message.get("content"), list) or any(value is not None for value in further):
         return False
-    return not any(isinstance(part, dict) and part.get("type") in _CHAT_PARTS for part in message.content)
+    return not any(
+        isinstance(part, dict) and part.get("type") in _CHAT_PARTS for part in message.get("content")
+    )
 
 
 def _call(name: Any, arguments: Any) -> Turn:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import nodes
 
-from tokend.text.prompts.renderers.template.messages import ContentFormat, ContentFormats
+from tokend.text.prompts.renderers.template.template_messages import ContentFormat, ContentFormats
 from tokend.text.spec import Json
 
 _PROBE = "a probe of the template"

@@ -1,7 +1,7 @@
 """Harmless conversations, rendered once to learn what a template writes."""
 
+from tokend.text.prompts.chat import Chat
 from tokend.text.spec import Json
-from tokend.text.tasks import Chat
 
 
 def _turns(*roles: str) -> list[Json]:

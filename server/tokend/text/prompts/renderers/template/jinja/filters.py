@@ -8,6 +8,7 @@ from jinja2 import pass_eval_context
 from jinja2.filters import do_dictsort, sync_do_join
 
 from tokend.text.prompts.json_output import MAX_SORTED
+from tokend.text.prompts.renderers.template.jinja.growth import FILTER_GROWTH, check_size
 from tokend.text.prompts.renderers.template.jinja.large_values import (
     MAX_CHARS,
     call_method,
@@ -15,7 +16,6 @@ from tokend.text.prompts.renderers.template.jinja.large_values import (
     printable,
     tojson,
 )
-from tokend.text.prompts.renderers.template.jinja.limits import FILTER_GROWTH, check_size
 
 Filter = Callable[..., Any]
 

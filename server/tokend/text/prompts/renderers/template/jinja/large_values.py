@@ -10,7 +10,7 @@ from typing import Any
 
 from tokend.errors import InvalidInput
 from tokend.text.prompts.json_output import is_large, json_chunks
-from tokend.text.prompts.renderers.template.jinja.limits import check_size, current_limits, width_of
+from tokend.text.prompts.renderers.template.jinja.growth import check_size, current_budget, width_of
 from tokend.text.prompts.slices import SLICE_CHARS, slices
 
 # One call into C takes up to some 40 ms on a text of this length.
@@ -57,7 +57,7 @@ def tojson(
     else:
         chunks = encoder.iterencode(value)
     check_size(width_of(indent))
-    return current_limits.get().join(chunks)
+    return current_budget.get().join(chunks)
 
 
 def check_length(value: Any, most: int, operation: str) -> None:

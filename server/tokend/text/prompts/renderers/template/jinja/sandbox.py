@@ -19,15 +19,15 @@ from tokend.text.prompts.renderers.template.jinja.codegen import (
     mark_printed,
 )
 from tokend.text.prompts.renderers.template.jinja.filters import bounded_filters
-from tokend.text.prompts.renderers.template.jinja.large_values import MAX_CHARS, call_method, printable
-from tokend.text.prompts.renderers.template.jinja.limits import (
+from tokend.text.prompts.renderers.template.jinja.growth import (
     METHOD_GROWTH,
     check_size,
-    current_limits,
+    current_budget,
     multiply,
     power,
     width_of,
 )
+from tokend.text.prompts.renderers.template.jinja.large_values import MAX_CHARS, call_method, printable
 from tokend.text.prompts.renderers.template.jinja.lookups import CANDIDATES_FILTER, candidates, index_lookups
 from tokend.text.prompts.renderers.template.jinja.loops import NUMBERED_FILTER, LoopRewriter, numbered
 from tokend.text.prompts.renderers.template.jinja.scans import break_finished_scans
@@ -106,7 +106,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = BoundedCodeGenerator
     intercepted_binops = frozenset({"*", "**"})
     # For the generated code.
-    limits = staticmethod(current_limits.get)
+    limits = staticmethod(current_budget.get)
     clock = staticmethod(time.monotonic)
     memoize = staticmethod(lambda compute: _Memo(compute).__getitem__)
 

@@ -1,21 +1,22 @@
 """The top level of each API's request: the fields that decide ids, and those that a reply repeats.
 
 Any other field is skipped, and never built. Fields that can hold many values stay `Raw`, for
-fields.py to parse within the limits, off the event loop.
+large_fields.py to parse within the limits, off the event loop.
 """
 
 import re
-from collections.abc import Callable
-from typing import Annotated, Literal, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
 from tokend.errors import BadField, InvalidInput, Unimplemented
 from tokend.text.model import Model
-from tokend.text.prompts.apis.fields import ABSENT, Limits, is_set
+from tokend.text.prompts.apis.large_fields import ABSENT, is_set
 from tokend.text.prompts.json_input import decode_json
-from tokend.text.prompts.renderers.harmony.controls import uses_harmony
+from tokend.text.prompts.renderer import Renderer
+from tokend.text.prompts.request_limits import RequestLimits
 from tokend.text.tasks import EncodeOptions
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -45,16 +46,34 @@ class Body(Addressed, gc=False):
     stream: bool | None = None
     priority: int | None = None
 
-    def options(self, model: Model) -> EncodeOptions:
+    def options(self, model: Model, renderer: Renderer) -> EncodeOptions:
         """Raises RequestError if the top level alone shows that the request cannot be served."""
         raise NotImplementedError
 
 
 class Request(Struct, gc=False):
+    """A body, and what the transport and the server add. Encoding leaves it as it is."""
+
     body: Body
     escape_content: bool = False
     return_text: bool = False
+    # Who sent it, as the transport tells callers apart. Nothing is reused from one credential for another.
+    credential: Hashable = None
+    # The reply will hold the ids as JSON.
+    wants_json: bool = False
+    # How much of the request was taken for images when memory was set aside for it.
     estimated_image_bytes: int = 0
+
+
+class EncodeChat(Body, gc=False):
+    """The gRPC request. A message, or any of the other three values, is JSON if it is `bytes`."""
+
+    messages: list[Any] = []
+    tools: Any = None
+    template_args: Any = None
+    mm_processor_kwargs: Any = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 class _Truncatable(Body, gc=False):
@@ -89,7 +108,7 @@ class Completions(_Truncatable, gc=False):
     suffix: Raw = ABSENT
     prompt_embeds: Raw = ABSENT
 
-    def options(self, model: Model) -> EncodeOptions:
+    def options(self, model: Model, renderer: Renderer) -> EncodeOptions:
         _refuse_chat_fields(self)
         if self.suffix or self.prompt_embeds:
             for name in filter(lambda name: is_set(getattr(self, name)), ("suffix", "prompt_embeds")):
@@ -129,11 +148,10 @@ class ChatCompletions(_Truncatable, gc=False):
     kv_transfer_params: _KvTransfer | None = None
     max_completion_tokens: int | None = None
 
-    def options(self, model: Model) -> EncodeOptions:
-        _refuse_other_renderer(model)
+    def options(self, model: Model, renderer: Renderer) -> EncodeOptions:
+        renderer.check()
         _refuse_given_ids(self.kv_transfer_params)
-        if uses_harmony(model):
-            # vLLM overlooks these fields there.
+        if renderer.overlooks_options:
             self.truncate_prompt_tokens = None
         elif self.max_completion_tokens is None:
             _check_within_context(model, "max_tokens", self.max_tokens)
@@ -148,14 +166,14 @@ class Tokenize(ChatCompletions, gc=False):
     prompt: str | None = None
     return_token_strs: bool | None = None
 
-    def options(self, model: Model) -> EncodeOptions:
+    def options(self, model: Model, renderer: Renderer) -> EncodeOptions:
         if is_set(self.messages) == (has_prompt := self.prompt is not None):
             fault = "and messages are both given; send one" if has_prompt else "or messages must be given"
             raise BadField("prompt", fault)
         if has_prompt:
             _refuse_chat_fields(self)
         else:
-            _refuse_other_renderer(model)
+            renderer.check()
         add_special_tokens = has_prompt if self.add_special_tokens is None else self.add_special_tokens
         return EncodeOptions(
             add_special_tokens,
@@ -183,17 +201,17 @@ class Messages(Body, gc=False):
     kv_transfer_params: _KvTransfer | None = None
     max_tokens: int | None = None
 
-    def options(self, model: Model) -> EncodeOptions:
-        _refuse_other_renderer(model)
+    def options(self, model: Model, renderer: Renderer) -> EncodeOptions:
+        renderer.check()
         _refuse_given_ids(self.kv_transfer_params)
-        if not uses_harmony(model):
+        if not renderer.overlooks_options:
             _check_within_context(model, "max_tokens", self.max_tokens)
         return EncodeOptions(add_special_tokens=False, max_prompt_tokens=_longest_prompt(model))
 
 
 class CountTokens(Messages, gc=False):
-    def options(self, model: Model) -> EncodeOptions:
-        _refuse_other_renderer(model)
+    def options(self, model: Model, renderer: Renderer) -> EncodeOptions:
+        renderer.check()
         return EncodeOptions(
             add_special_tokens=False, count_only=True, max_prompt_tokens=_longest_counted(model)
         )
@@ -215,8 +233,8 @@ class Responses(Body, gc=False):
     conversation: Raw = ABSENT
     prompt: Raw = ABSENT
 
-    def options(self, model: Model) -> EncodeOptions:
-        _refuse_other_renderer(model)
+    def options(self, model: Model, renderer: Renderer) -> EncodeOptions:
+        renderer.check()
         for name in ("previous_response_id", "previous_input_messages", "conversation", "prompt"):
             if is_set(getattr(self, name)):
                 raise BadField(name, "stands for stored state, and tokend has none; put it all in input")
@@ -271,14 +289,6 @@ def _spells_out_special_tokens(model: Model) -> bool:
     return True
 
 
-def _refuse_other_renderer(model: Model) -> None:
-    if mode := model.tokenizer_mode:
-        raise Unimplemented(
-            f"vLLM renders chats for the model '{model.name}' with its own code (--tokenizer-mode {mode}), "
-            "which tokend does not have; send this request to the engine"
-        )
-
-
 def _refuse_chat_fields(body: Body) -> None:
     if body.fit_tokens is not None:
         raise BadField("fit_tokens", "drops a chat's turns, and a prompt has none; truncate it instead")
@@ -296,14 +306,14 @@ def _refuse_given_ids(transfer: _KvTransfer | None) -> None:
 
 
 B = TypeVar("B", bound=Addressed, covariant=True)
-Parser = Callable[[bytes, Limits], B]
+Parser = Callable[[bytes, RequestLimits], B]
 
 
-def _parser(usual: type[B], otherwise: "Parser[B] | None" = None) -> Parser[B]:
+def parser(usual: type[B], otherwise: "Parser[B] | None" = None) -> Parser[B]:
     # Not strict: like vLLM, it takes "true" for true.
     decoder = msgspec.json.Decoder(usual, strict=False)
 
-    def parse(data: bytes, limits: Limits) -> B:
+    def parse(data: bytes, limits: RequestLimits) -> B:
         try:
             return decode_json(decoder, data, "the request", limits.max_json_depth)
         except msgspec.ValidationError as error:
@@ -316,13 +326,13 @@ def _parser(usual: type[B], otherwise: "Parser[B] | None" = None) -> Parser[B]:
     return parse
 
 
-parse_tokenize = _parser(Tokenize)
-parse_count_tokens = _parser(CountTokens)
-parse_detokenize = _parser(Detokenize)
+parse_tokenize = parser(Tokenize)
+parse_count_tokens = parser(CountTokens)
+parse_detokenize = parser(Detokenize)
 # By the name of the API.
 PARSERS: dict[str, Parser[Body]] = {
-    "chat": _parser(ChatCompletions),
-    "completions": _parser(OnePrompt, otherwise=_parser(ManyPrompts)),
-    "messages": _parser(Messages),
-    "responses": _parser(Responses),
+    "chat": parser(ChatCompletions),
+    "completions": parser(OnePrompt, otherwise=parser(ManyPrompts)),
+    "messages": parser(Messages),
+    "responses": parser(Responses),
 }

@@ -1,59 +1,72 @@
-"""Encodes Harmony messages with the model's own backend.
+"""Renders a chat as Harmony messages.
 
 Harmony encodes each text apart, as plain text. So a marker in a message never becomes a control token.
 """
 
 from collections.abc import Iterator
 from datetime import date
+from enum import Enum
 
-from msgspec import structs
-
-from tokend.errors import BadField, checked
-from tokend.text.backends.interface import pack_ids
+from tokend.errors import BadField
 from tokend.text.model import Model
-from tokend.text.prompts.apis.fields import Limits
-from tokend.text.prompts.renderers.harmony.controls import Control
+from tokend.text.prompts.budget import Budget
+from tokend.text.prompts.chat import Chat
+from tokend.text.prompts.images.chat_images import ChatImages
+from tokend.text.prompts.renderer import Prompt, Renderer
 from tokend.text.prompts.renderers.harmony.tools import tools_text
-from tokend.text.prompts.renderers.harmony.turns import Dialogue, Turn, instructions_turn
-from tokend.text.tasks import Encoded, EncodeOptions
+from tokend.text.prompts.renderers.harmony.turns import (
+    Dialogue,
+    Turn,
+    instructions_turn,
+    of_input,
+    of_messages,
+)
+from tokend.text.prompts.request_limits import RequestLimits
 
 
-class HarmonyEncoder:
-    def __init__(self, model: Model, limits: Limits) -> None:
-        self._model, self._limits = model, limits
+class Control(Enum):
+    START = "<|start|>"
+    CHANNEL = "<|channel|>"
+    MESSAGE = "<|message|>"
+    END = "<|end|>"
+    CALL = "<|call|>"
+
+
+def default_mode(model: Model) -> str:
+    """vLLM goes by config.json. Without that file, the vocabulary tells."""
+    added = {token.content for token in model.added_tokens}
+    is_harmony = model.model_type in ("gpt_oss", "") and all(control.value in added for control in Control)
+    return "harmony" if is_harmony else ""
+
+
+class HarmonyRenderer(Renderer):
+    reads_items = overlooks_options = tokenizes_reasoning_content = True
+    lowest_effort = "low"
+
+    def __init__(self, model: Model, limits: RequestLimits) -> None:
+        super().__init__(model, limits)
         ids = {token.content: token.id for token in model.added_tokens}
-        self._controls = {control: pack_ids([ids[control.value]]) for control in Control}
+        self._ids = {control: ids[control.value] for control in Control}
+        self._spellings = {ids[control.value]: control.value.encode() for control in Control}
 
-    def encode(self, dialogue: Dialogue, options: EncodeOptions, return_text: bool, threads: int) -> Encoded:
-        turns = [*self._opening(dialogue), *_without_old_analysis(dialogue.turns)]
-        pieces = [piece for turn in turns for piece in _pieces(turn)] + [Control.START, "assistant"]
-        texts = {piece: piece.encode() for piece in pieces if isinstance(piece, str)}
-        prompt = b"".join(
-            [texts[piece] if isinstance(piece, str) else piece.value.encode() for piece in pieces]
-        )
-        self._check_size(len(prompt))
-        results = self._model.backend.encode(
-            list(texts.values()), add_special_tokens=False, split_special_tokens=True, threads=threads
-        )
-        ids_of = self._controls | dict(zip(texts, map(checked, results), strict=True))
-        ids = b"".join([ids_of[piece] for piece in pieces])
-        options = structs.replace(options, add_special_tokens=False)
-        encoded = checked(self._model.apply_options(prompt, ids, options))
-        encoded.text, encoded.text_bytes = prompt if return_text else b"", len(prompt)
-        return encoded
+    def render(self, chat: Chat, images: ChatImages, budget: Budget) -> Prompt:
+        dialogue = of_input(chat.items) if chat.items else of_messages(chat)
+        turns = [*self._opening(dialogue, budget), *_without_old_analysis(dialogue.turns)]
+        written = [piece for turn in turns for piece in _pieces(turn)] + [Control.START, "assistant"]
+        pieces = [piece.encode() if isinstance(piece, str) else self._ids[piece] for piece in written]
+        text = b"".join([piece if isinstance(piece, bytes) else self._spellings[piece] for piece in pieces])
+        budget.check_size(len(text))
+        return Prompt(text, pieces)
 
-    def _opening(self, dialogue: Dialogue) -> Iterator[Turn]:
-        today = self._model.render_settings.date or date.today().isoformat()
+    def _opening(self, dialogue: Dialogue, budget: Budget) -> Iterator[Turn]:
+        today = self.model.render_settings.date or date.today().isoformat()
         functions, instructions = dialogue.functions, dialogue.instructions
         yield Turn("system", [system_text(today, dialogue.reasoning_effort, bool(functions))])
         if instructions or dialogue.has_tools:
             sections = [] if instructions is None else instructions_turn(instructions).texts
             if functions:
-                sections.append(tools_text(functions, self._check_size))
+                sections.append(tools_text(functions, budget.check_size))
             yield Turn("developer", ["\n\n".join(sections)])
-
-    def _check_size(self, size: int) -> None:
-        self._limits.check("max_render_bytes", size, "a rendered chat of {} bytes or more")
 
 
 def system_text(today: str, effort: str | None, has_functions: bool) -> str:

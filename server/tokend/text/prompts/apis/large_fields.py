@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -10,6 +10,8 @@ from msgspec import Raw
 
 from tokend.errors import BadField
 from tokend.text.prompts.json_input import count_values, parse_json
+from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.spec import Json
 
 ABSENT = Raw()
 _NULL = Raw(b"null")
@@ -18,27 +20,20 @@ _SLICE_BYTES = 128 << 10
 _HIGHEST_ID = 0xFFFFFFFF
 
 
-class Limits(Protocol):
-    @property
-    def max_json_depth(self) -> int: ...
-
-    @property
-    def max_json_values(self) -> int: ...
-
-    def check(self, name: str, amount: int, what: str) -> None:
-        """Raises OverLimit if `amount` is over the limit called `name`."""
-
-
 def is_set(field: Raw) -> bool:
     return bool(field) and field != _NULL
 
 
-def parse_field(field: Raw, name: str, kind: Any, limits: Limits) -> Any:
+def parse_field(field: Raw, name: str, kind: Any, limits: RequestLimits) -> Any:
     """The value as `kind`, a type that msgspec knows. An absent field counts as null."""
     if len(field) > limits.max_json_values and memoryview(field)[0] != ord('"'):
         for values in accumulate(count_values(memoryview(field))):
             limits.check("max_json_values", values, f"{name}, with {{}} JSON values or more,")
     return convert(parse_json(field, name, limits.max_json_depth) if field else None, name, kind)
+
+
+def read_object(field: Raw, name: str, limits: RequestLimits) -> Json:
+    return (parse_field(field, name, Json | None, limits) or {}) if field else {}
 
 
 def convert(value: Any, where: str, kind: Any) -> Any:
@@ -55,13 +50,13 @@ def bad_value(where: str, fault: str) -> BadField:
     return BadField(field, fault, where)
 
 
-def check_length(messages: list[Any], name: str, limits: Limits) -> None:
+def check_length(messages: list[Any], name: str, limits: RequestLimits) -> None:
     if not messages:
         raise BadField(name, "must have at least one message")
     limits.check("max_chat_messages", len(messages), "a chat of {} messages")
 
 
-def packed_ids(field: Raw, name: str, limits: Limits) -> Iterator[bytes]:
+def packed_ids(field: Raw, name: str, limits: RequestLimits) -> Iterator[bytes]:
     """A JSON list of ids, a slice at a time. They never become Python ints."""
     data, start, count = bytes(field), 1, 0
     if not data.startswith(b"["):

@@ -1,4 +1,4 @@
-"""Content escaping: only the template's own control tokens get their ids. The text does not change.
+"""Content escaping: only the renderer's own control tokens get their ids. The text does not change.
 
 Backends cannot be told to overlook a token that is not special. So the prompt is cut in the middle of
 each marker that came from the caller, and the pieces are encoded apart. The ids are then checked, since
@@ -7,18 +7,15 @@ a normalizer or the vocabulary itself could still make a control token out of ot
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
-from tokend.errors import InvalidInput
+from tokend.errors import InvalidInput, checked
 from tokend.text.model import Model
-from tokend.text.prompts.renderers.template.escaping.controls import control_tokens, longest_of
-from tokend.text.prompts.renderers.template.escaping.provenance import TaggedTemplate
-from tokend.text.prompts.renderers.template.samples import SAMPLE_CHATS
-from tokend.text.prompts.renderers.template.template import ChatTemplate
-from tokend.text.spec import Json
-from tokend.text.tasks import Chat
+from tokend.text.prompts.escaping.controls import control_tokens, longest_of
+
+# Starts and ends in bytes, in order.
+Spans = list[tuple[int, int]]
 
 # Each piece costs far more than its few bytes of text.
 MAX_MARKERS = 100_000
@@ -26,19 +23,11 @@ MAX_MARKERS = 100_000
 WINDOW_BYTES = 64 << 10
 
 
-@dataclass(slots=True)
-class Escaped:
-    # The texts to encode: the prompt, cut inside the caller's markers.
-    pieces: list[bytes]
-    # The ids of the template's own control tokens, in order.
-    allowed: list[int]
-
-
 class Escaper:
-    def __init__(self, model: Model, template: ChatTemplate) -> None:
-        controls = {token.content: token.id for token in control_tokens(model, template.own_text)}
+    def __init__(self, model: Model, own_text: str) -> None:
+        """`own_text` is all that the renderer itself can write."""
+        self.controls = controls = {token.content: token.id for token in control_tokens(model, own_text)}
         self._backend = model.backend
-        self._tagged = TaggedTemplate(template, controls)
         self._ids = {text.encode(): token_id for text, token_id in controls.items()}
         self._cuts = {text.encode(): _cut_in(text, controls) for text in controls}
         self._longest = max(map(len, self._ids), default=0)
@@ -51,7 +40,7 @@ class Escaper:
         self._is_control[list(controls.values())] = True
         # Any character outside the vocabulary gives this one.
         unknown = model.pipeline["model"].get("unk_token") or model.special_tokens.get("unk_token")
-        if unknown in controls and unknown not in template.own_text:
+        if unknown in controls and unknown not in own_text:
             self._is_control[controls[unknown]] = False
         # A piece is encoded after this text, so that no pipeline takes it for a start and adds a space.
         self._context = b"\0" if any(token.content == "\n" for token in model.added_tokens) else b"\n"
@@ -61,19 +50,16 @@ class Escaper:
         halves = self._ids_of(b"a") + self._ids_of(self._context + b">")[len(self._context_ids) :]
         cut, whole = model.decode([halves, self._ids_of(b"a>")], skip_special_tokens=False)
         self._cuts_keep_text = cut == whole
-        self._is_traceable = all(self._leaves_whole(template, chat) for chat in SAMPLE_CHATS)
 
-    def escape(self, chat: Chat, variables: Json, prompt: bytes) -> Escaped:
-        if not self._is_traceable:
-            raise InvalidInput(
-                "content cannot be escaped, because the chat template assembles control tokens from parts "
-                "or takes them apart; turn content escaping off, or serve a template that writes them whole"
-            )
-        return self._cut(chat, variables, prompt)
-
-    def join(self, escaped: Escaped, piece_ids: list[bytes]) -> bytes:
-        """The ids of the prompt, from those of its pieces."""
-        first, *rest = piece_ids
+    def encode(self, prompt: bytes, own: Spans, split_special_tokens: bool, threads: int) -> bytes:
+        """`own` are the control tokens that the renderer wrote."""
+        cuts = self.cuts(prompt, own)
+        pieces = [prompt[start:end] for start, end in zip([0, *cuts], [*cuts, len(prompt)], strict=True)]
+        pieces[1:] = [self._context + piece for piece in pieces[1:]]
+        results = self._backend.encode(
+            pieces, add_special_tokens=False, split_special_tokens=split_special_tokens, threads=threads
+        )
+        first, *rest = map(checked, results)
         if not all(self._cuts_keep_text and ids.startswith(self._context_ids) for ids in rest):
             raise InvalidInput(
                 "content cannot be escaped, because this tokenizer cannot encode one of its markers in "
@@ -81,7 +67,7 @@ class Escaper:
             )
         joined = b"".join([first, *(ids[len(self._context_ids) :] for ids in rest)])
         ids = np.frombuffer(joined, "<u4")
-        allowed = iter(escaped.allowed)
+        allowed = (self._ids[prompt[start:end]] for start, end in own)
         for token_id in ids[self._is_control.take(ids)].tolist():
             if token_id not in allowed:
                 raise InvalidInput(
@@ -94,16 +80,10 @@ class Escaper:
         [ids] = self._backend.encode([text], add_special_tokens=False, split_special_tokens=False)
         return ids if isinstance(ids, bytes) else b""
 
-    def _cut(self, chat: Chat, variables: Json, prompt: bytes) -> Escaped:
-        spans = self._tagged.own_tokens(chat, variables, prompt)
-        cuts = sorted({cut for markers in self._markers for cut in self._find_cuts(markers, prompt, spans)})
-        pieces = [prompt[start:end] for start, end in zip([0, *cuts], [*cuts, len(prompt)], strict=True)]
-        pieces[1:] = [self._context + piece for piece in pieces[1:]]
-        return Escaped(pieces, [self._ids[prompt[start:end]] for start, end in spans])
+    def cuts(self, prompt: bytes, own: Spans) -> list[int]:
+        return sorted({cut for markers in self._markers for cut in self._find_cuts(markers, prompt, own)})
 
-    def _find_cuts(
-        self, markers: re.Pattern[bytes], prompt: bytes, spans: list[tuple[int, int]]
-    ) -> list[int]:
+    def _find_cuts(self, markers: re.Pattern[bytes], prompt: bytes, spans: Spans) -> list[int]:
         cuts: list[int] = []
         own = iter(spans)
         beyond = (len(prompt), len(prompt) + 1)
@@ -127,13 +107,6 @@ class Escaper:
                 yield marker
                 # Markers may overlap, so each search resumes just after the start of the last.
                 position = marker.start() + 1
-
-    def _leaves_whole(self, template: ChatTemplate, harmless: Chat) -> bool:
-        prompt = template.sample(harmless).encode()
-        try:
-            return not prompt or len(self._cut(harmless, template.variables(harmless), prompt).pieces) == 1
-        except InvalidInput:
-            return False
 
 
 def _cut_in(marker: str, controls: dict[str, int]) -> int:

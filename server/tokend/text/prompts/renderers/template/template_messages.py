@@ -7,17 +7,11 @@ from typing import Any
 from tokend.errors import InvalidInput
 from tokend.text.prompts.images.chat_images import ChatImages
 from tokend.text.prompts.images.parts import is_image
-from tokend.text.prompts.json_input import ArgumentsParser, JsonLimits
+from tokend.text.prompts.json_input import ArgumentsParser
+from tokend.text.prompts.renderers.vllm_messages import TEXT_KEYS, refuse_media, with_parsed_arguments
+from tokend.text.prompts.request_limits import RequestLimits
 from tokend.text.spec import Json
 
-# The key that holds the text, by type of part.
-TEXT_KEYS = {
-    "text": "text",
-    "input_text": "text",
-    "output_text": "text",
-    "refusal": "refusal",
-    "thinking": "thinking",
-}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -36,10 +30,8 @@ class ContentFormats:
 
 
 def prepare_messages(
-    messages: Any, formats: ContentFormats, limits: JsonLimits, images: ChatImages | None = None
+    messages: Any, formats: ContentFormats, limits: RequestLimits, images: ChatImages | None = None
 ) -> list[Json]:
-    if not isinstance(messages, list) or not messages:
-        raise InvalidInput("messages must be a list of at least one message")
     takes_strings = ContentFormat.PARTS not in formats.by_role.values()
     parser = ArgumentsParser(limits)
     return [
@@ -51,11 +43,6 @@ def prepare_messages(
         else _prepare(message, f"messages[{index}]", formats, parser, images)
         for index, message in enumerate(messages)
     ]
-
-
-def check_tools(tools: Any) -> None:
-    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise InvalidInput("tools must be a list of objects")
 
 
 def _prepare(
@@ -112,31 +99,7 @@ def _part(part: Any, where: str, images: ChatImages | None) -> Json:
     return part if kind == "thinking" else part | {"type": "text", "text": text}
 
 
-def refuse_media(where: str, kind: str) -> InvalidInput:
-    return InvalidInput(
-        f"{where} has the type {kind[:40]!r}, which tokend cannot encode: the ids of audio, video or "
-        "embeddings depend on the engine's processor, so send this chat to the engine"
-    )
-
-
 def _tool_calls(calls: Any, where: str, parser: ArgumentsParser) -> list[Json]:
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise InvalidInput(f"{where} must be a list of objects")
     return with_parsed_arguments(calls, parser)
-
-
-def with_parsed_arguments(calls: list[Json], parser: ArgumentsParser) -> list[Json]:
-    return [
-        call | {"function": call["function"] | {"arguments": _arguments(call["function"], parser)}}
-        if isinstance(call.get("function"), dict)
-        else call
-        for call in calls
-    ]
-
-
-def _arguments(function: Json, parser: ArgumentsParser) -> Json:
-    """As in vLLM, anything but an object becomes `{}`: a model's one bad call must not end its chat."""
-    arguments = function.get("arguments")
-    if isinstance(arguments, str):
-        arguments = parser.parse(arguments)
-    return arguments if isinstance(arguments, dict) else {}

@@ -7,17 +7,20 @@ copy's output, less the tags, must equal the prompt, and whatever has no tag is 
 
 import re
 import secrets
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from jinja2 import nodes
 
 from tokend.errors import InvalidInput
-from tokend.text.prompts.renderers.template.escaping.controls import longest_of
+from tokend.text.prompts.budget import Budget
+from tokend.text.prompts.chat import Chat
+from tokend.text.prompts.escaping.controls import longest_of
+from tokend.text.prompts.escaping.escaper import Escaper, Spans
 from tokend.text.prompts.renderers.template.jinja.sandbox import SANDBOX, compile_template, parse_template
+from tokend.text.prompts.renderers.template.samples import SAMPLE_CHATS
 from tokend.text.prompts.renderers.template.template import ChatTemplate, render
 from tokend.text.spec import Json
-from tokend.text.tasks import Chat
 
 # Digits come through changes of case and `tojson` unharmed. The only 0 is first, so tags cannot overlap.
 _TAG = "0" + "".join(secrets.choice("123456789") for _ in range(23))
@@ -47,8 +50,8 @@ SANDBOX.filters["_untagged"] = _untagged
 
 
 class TaggedTemplate:
-    def __init__(self, template: ChatTemplate, controls: Collection[str]) -> None:
-        self._controls = controls
+    def __init__(self, template: ChatTemplate, escaper: Escaper) -> None:
+        self._controls = controls = escaper.controls
         self._role_tokens = {
             token: (match[1], match[2]) for token in controls if (match := _ROLE_TOKEN.fullmatch(token))
         }
@@ -62,12 +65,28 @@ class TaggedTemplate:
             self._tag_role_tokens(list(_concatenated(joined)))
         _hide_tags_from_tests(tree)
         self._compiled = compile_template(tree)
+        self._is_traceable = all(self._leaves_whole(template, escaper, chat) for chat in SAMPLE_CHATS)
 
-    def own_tokens(self, chat: Chat, variables: Json, prompt: bytes) -> list[tuple[int, int]]:
-        """The byte spans in `prompt`, in order, of the control tokens that the template wrote."""
+    def own_tokens(self, chat: Chat, variables: Json, prompt: bytes) -> Spans:
+        if not self._is_traceable:
+            raise InvalidInput(
+                "content cannot be escaped, because the chat template assembles control tokens from parts "
+                "or takes them apart; turn content escaping off, or serve a template that writes them whole"
+            )
+        return self._trace(chat, variables, prompt)
+
+    def _leaves_whole(self, template: ChatTemplate, escaper: Escaper, harmless: Chat) -> bool:
+        variables = template.variables(harmless, template.prepared(harmless.messages))
+        prompt = template.try_render(harmless, variables)
+        try:
+            return not prompt or not escaper.cuts(prompt, self._trace(harmless, variables, prompt))
+        except InvalidInput:
+            return False
+
+    def _trace(self, chat: Chat, variables: Json, prompt: bytes) -> Spans:
         try:
             limit = (len(prompt) + 4096) * _TAGGED_BYTES_PER_BYTE
-            tagged = render(self._compiled, chat, self._special_tokens | variables, limit)
+            tagged = render(self._compiled, chat, self._special_tokens | variables, Budget(limit))
         except InvalidInput:
             raise _untraceable() from None
         first, *rest = tagged.split(_TAG.encode())
