@@ -63,6 +63,8 @@ class Connection(asyncio.Protocol, ABC):
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(64 * KIB)
         self.caller = Caller(self.service.admission)
+        if self.acceptor.tls:
+            self.caller.certificate = transport.get_extra_info("ssl_object").getpeercert(True)
         self.acceptor.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -114,9 +114,14 @@ class GrpcioServer(grpc.GenericRpcHandler):
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
+    def _caller(self, context: Context) -> Caller:
+        caller = Caller(self._service.admission, context.peer())
+        caller.certificate = b"".join(context.auth_context().get("x509_pem_cert", ())) or None
+        return caller
+
     def _unary(self, name: str, handler: UnaryHandler) -> Callable[[bytes, Context], Awaitable[bytes]]:
         async def handle(data: bytes, context: Context) -> bytes:
-            caller = Caller(self._service.admission, context.peer())
+            caller = self._caller(context)
             outcomes: asyncio.Queue[bytes | RequestError] = asyncio.Queue()
             try:
                 call = _open(caller, name, context, outcomes.put_nowait)
@@ -147,7 +152,7 @@ class GrpcioServer(grpc.GenericRpcHandler):
                 await self._methods.serve_stream(handler, opening, channel)
 
         async def handle(_requests: object, context: Context) -> None:
-            caller = Caller(self._service.admission, context.peer())
+            caller = self._caller(context)
             outcomes: asyncio.Queue[RequestError | None] = asyncio.Queue()
             opening = _open(caller, name, context, outcomes.put_nowait)
             task = asyncio.create_task(serve(opening, channel := _Channel(opening, context, self._unread)))

@@ -75,12 +75,12 @@ class ChatImages:
         family = self._family
         assert family
         ids = np.frombuffer(encoded.ids, np.uint32)
-        places = np.flatnonzero(ids == family.placeholder_id)[: len(self.found)]
-        if len(places) < len(self.found):
+        places = np.flatnonzero(ids == family.placeholder_id)[: (total := len(self.found))]
+        if len(places) < total:
             raise InvalidInput(
                 "truncation would drop an image; keep more ids, or send fewer images"
                 if encoded.truncated
-                else f"the chat has {len(self.found)} images, but its prompt has a place for {len(places)}. Put "
+                else f"the chat has {total} images, but its prompt has a place for {len(places)}. Put "
                 "them in roles where the chat template writes them, such as user; turn split_special_tokens "
                 "off; and if the template takes only strings, turn content escaping off"
             )

@@ -118,14 +118,12 @@ def _turns_of_item(item: Item, names: dict[str | None, str | None]) -> Iterator[
 
 def _is_lost(message: Json) -> bool:
     """vLLM overlooks a list with no part of the chat API's types, unless it found a further key to check."""
-    further = [message.get("task"), message.get("tools"), message.get("reasoning"), message.get("tool_calls")]
+    further = [message.get(key) for key in ("task", "tools", "reasoning", "tool_calls")]
     if message["role"] == "tool":
         further.append(message.get("name") if message.get("tool_call_id") is not None else True)
-    if not isinstance(message.get("content"), list) or any(value is not None for value in further):
+    if not isinstance(parts := message.get("content"), list) or any(value is not None for value in further):
         return False
-    return not any(
-        isinstance(part, dict) and part.get("type") in _CHAT_PARTS for part in message.get("content")
-    )
+    return not any(isinstance(part, dict) and part.get("type") in _CHAT_PARTS for part in parts)
 
 
 def _call(name: Any, arguments: Any) -> Turn:
