@@ -16,7 +16,6 @@ from tests.tokenizer_files import reference
 
 ROOT = Path(__file__).parent.parent
 CXX = os.environ.get("CXX") or sysconfig.get_config_var("CXX")
-LAYERS = ["text", "scheduling", "transport", "process", "cli"]
 
 
 @pytest.fixture
@@ -79,20 +78,24 @@ def test_the_client_stands_alone(source, tmp_path):
     install(source / "client", tmp_path / "site", CC="false", CXX="false")
     assert (tmp_path / "site" / "tokend_client" / "proto" / "wire_pb2.pyi").exists()
     [distribution] = distributions(path=[str(tmp_path / "site")])
-    [plugin] = distribution.entry_points.select(group="vllm.general_plugins")
-    assert callable(plugin.load())
-    (tmp_path / "site" / "tokend_client" / "vllm_plugin" / "renderer.py").unlink()  # Only vLLM imports it.
+    assert not distribution.entry_points
     needed = {name.split(".")[0] for name in imports_of(tmp_path / "site")} - sys.stdlib_module_names
     assert needed == {"google", "grpc", "tokend_client"}
 
 
-@pytest.mark.parametrize("layer", LAYERS[:-1])
-def test_layers_import_only_downwards(layer):
-    forbidden = [f"tokend.{higher}" for higher in LAYERS[LAYERS.index(layer) + 1 :]]
-    if layer in ("text", "scheduling"):
-        forbidden += ["grpc", "google", "socket", "tokend_client", "ngh2", "httptools"]
+@pytest.mark.parametrize("layer", ["text", "scheduling"])
+def test_the_lower_layers_know_no_transport(layer):
+    """`make lint` checks the order of the layers."""
+    forbidden = ["grpc", "google", "socket", "tokend_client", "ngh2", "httptools"]
     if layer == "text":
         forbidden += ["asyncio"]
     assert not [
         name for name in imports_of(ROOT / "server" / "tokend" / layer) if name.startswith(tuple(forbidden))
     ]
+
+
+def test_the_plugin_registers_itself_with_vllm(source, tmp_path):
+    install(source / "plugin", tmp_path / "site")
+    [distribution] = distributions(path=[str(tmp_path / "site")])
+    [plugin] = distribution.entry_points.select(group="vllm.general_plugins")
+    assert callable(plugin.load())

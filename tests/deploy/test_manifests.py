@@ -11,12 +11,12 @@ from pathlib import Path
 import kubernetes_validate
 import pytest
 import yaml
-from tokend_vllm import MODE
 
 from tests.deploy.pool import DEPLOY
 from tests.serving import Server, tokend, wait_until
 from tests.tokenizer_files import program, reference
 from tokend.cli.serve import serve
+from tokend_vllm import MODE
 
 
 def resources(name):

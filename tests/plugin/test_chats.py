@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+
+from tests.serving import wait_until
+from tokend_client.vocabulary import fetch_attributes
 from tokend_vllm import chat_agreement, log
 from tokend_vllm.agreement import Agreement
 from tokend_vllm.chat_agreement import ChatAgreement
 from tokend_vllm.chats import read_chat, write_body
-
-from tests.serving import wait_until
-from tokend_client.vocabulary import fetch_attributes
 
 USER = {"role": "user", "content": "A secret."}
 CALL = {"id": "a", "function": {"arguments": "{}", "name": "f"}, "type": "function"}

@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from tokend_vllm import offloader as offloader_module
-from tokend_vllm.agreement import Mismatch, compare
-from tokend_vllm.offloader import Offloader
-from tokend_vllm.settings import Settings
 
 from conformance.plugin import SMALL_BUDGET, overloading
 from tests.serving import Server, wait_until
 from tests.tokenizer_files import edited_copy, model, reference
 from tokend_client.vocabulary import fetch_attributes
+from tokend_vllm import offloader as offloader_module
+from tokend_vllm.agreement import Mismatch, compare
+from tokend_vllm.offloader import Offloader
+from tokend_vllm.settings import Settings
 
 WHOLE = {"add_special_tokens": True, "truncation": False}
 TEXT = "A prompt of some length, <eos> and all."
