@@ -11,7 +11,7 @@ from tokend.text.backends.offsets import OffsetFinder
 from tokend.text.backends.vocabulary import Vocabulary
 from tokend.text.image_family import ImageFamily
 from tokend.text.render_settings import RenderSettings
-from tokend.text.spec import AddedToken, Json
+from tokend.text.spec import AddedToken, Json, Tekken
 from tokend.text.tasks import Encoded, EncodeOptions, OffsetUnit
 
 _SPAN_BYTES = 2 * ID_BYTES
@@ -59,6 +59,8 @@ class Model:
     warnings: tuple[str, ...] = ()
     # The mode in which vLLM renders this model with its own code, such as "mistral"; empty for a template.
     tokenizer_mode: str = ""
+    # If the tokenizer is a tekken.json.
+    tekken: Tekken | None = None
     render_settings: RenderSettings = field(default_factory=RenderSettings)
     # Those of its `transformers` object, such as padding_side. They decide no id here.
     attributes: Json = field(default_factory=dict)

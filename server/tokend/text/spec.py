@@ -11,6 +11,8 @@ from tokend.errors import StartupError
 Json = dict[str, Any]
 
 TOKENIZER = "tokenizer.json"
+TEKKEN = "tekken.json"
+MISTRAL_PARAMS = "params.json"
 CONFIG = "tokenizer_config.json"
 ADDED_TOKENS = "added_tokens.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
@@ -37,6 +39,14 @@ class AddedToken(msgspec.Struct, frozen=True, gc=False):
     lstrip: bool = False
     rstrip: bool = False
     single_word: bool = False
+
+
+@dataclass(frozen=True)
+class Tekken:
+    """What Mistral's tekken.json says about chats."""
+
+    version: str
+    model_settings: Json | None
 
 
 @dataclass(frozen=True)

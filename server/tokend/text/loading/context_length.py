@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokend.text.spec import Json, Spec
+from tokend.text.spec import MISTRAL_PARAMS, Json, Spec, parse_object
 
 # `transformers` writes 1e30 for "no limit".
 _LONGEST_REAL_CONTEXT = 1 << 31
@@ -38,9 +38,12 @@ _DEFAULT_LENGTHS = {
 }
 # These classes have no length at all, and vLLM then assumes one.
 _WITHOUT_POSITIONS, _ASSUMED_LENGTH = ("bloom", "mamba", "mamba2"), 2048
+_MISTRAL_LENGTH = 128_000
 
 
 def context_length(spec: Spec) -> int | None:
+    if MISTRAL_PARAMS in spec.files:
+        return _mistral_length(parse_object(spec.files[MISTRAL_PARAMS], MISTRAL_PARAMS), spec)
     of_tokenizer = _length(spec.config.get("model_max_length"))
     if not spec.model_config:  # vLLM cannot run such a folder.
         return of_tokenizer
@@ -64,6 +67,13 @@ def text_config(config: Json) -> Json:
     for key in ("thinker_config", "vlm_config", "llm_config", "text_config"):
         config = _object(config.get(key)) or config
     return config
+
+
+def _mistral_length(params: Json, spec: Spec) -> int:
+    """vLLM prefers Mistral's own config to config.json."""
+    of_config = _length(text_config(spec.model_config).get("max_position_embeddings"))
+    positions = _length(params.get("max_position_embeddings")) or of_config or _MISTRAL_LENGTH
+    return min(positions, _length(params.get("max_seq_len")) or positions)
 
 
 def _generates(spec: Spec) -> bool:

@@ -21,23 +21,22 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tokend.errors import StartupError
 from tokend.text.loading.engine_files import is_engine_file
-from tokend.text.loading.sources import CONVERT, PATTERNS
-from tokend.text.spec import TOKENIZER
+from tokend.text.loading.layout import CONVERT, choose_tokenizer, side_patterns
+from tokend.text.spec import TEKKEN, TOKENIZER
 
 
 def download(repo: str, revision: str | None) -> tuple[Path, list[str]]:
-    """The snapshot's folder, and the names of all the repository's files."""
+    """The tokenizer's path, and the names of all the repository's files."""
     disable_progress_bars()
     try:
-        # First on its own: a snapshot hides why a file is missing.
-        folder = Path(hf_hub_download(repo, TOKENIZER, revision=revision)).parent
+        folder = _fetch_a_tokenizer(repo, revision).parent
         commit = folder.name
         cached = _cached_listing(repo, commit)
         listing = cached or list_repo_files(repo, revision=commit)
         for_engine = [name for name in listing if is_engine_file(name) and not (folder / name).exists()]
         if not cached or (_missing(folder, listing) and not is_offline_mode()):
             # This also caches the listing.
-            snapshot_download(repo, revision=commit, allow_patterns=[*PATTERNS, *for_engine])
+            snapshot_download(repo, revision=commit, allow_patterns=[*_patterns(listing), *for_engine])
         elif for_engine and not is_offline_mode():
             with suppress(Exception):  # The ids do not need them, and `read_source` sees what is missing.
                 snapshot_download(repo, revision=commit, allow_patterns=for_engine)
@@ -49,7 +48,25 @@ def download(repo: str, revision: str | None) -> tuple[Path, list[str]]:
             f"the Hub cache lacks {', '.join(missing)} of {repo}; "
             "start once with the Hub in reach and without HF_HUB_OFFLINE"
         )
-    return folder, listing
+    if (tokenizer := choose_tokenizer(listing)) not in listing:
+        raise StartupError(f"{repo} has no {TOKENIZER} on the Hub; {CONVERT}")
+    return folder / tokenizer, listing
+
+
+def _fetch_a_tokenizer(repo: str, revision: str | None) -> Path:
+    """First on its own: a snapshot hides why a file is missing."""
+    try:
+        return Path(hf_hub_download(repo, TOKENIZER, revision=revision))
+    except errors.EntryNotFoundError as error:
+        is_out_of_reach = isinstance(error, errors.LocalEntryNotFoundError)
+        with suppress(errors.EntryNotFoundError):
+            return Path(hf_hub_download(repo, TEKKEN, revision=revision, local_files_only=is_out_of_reach))
+        raise
+
+
+def _patterns(listing: Sequence[str]) -> tuple[str, ...]:
+    tokenizer = choose_tokenizer(listing)
+    return (tokenizer, *side_patterns(tokenizer))
 
 
 def _cached_listing(repo: str, commit: str) -> list[str]:
@@ -60,7 +77,8 @@ def _cached_listing(repo: str, commit: str) -> list[str]:
 
 
 def _missing(folder: Path, listing: Sequence[str]) -> list[str]:
-    wanted = (name for name in listing if any(fnmatchcase(name, pattern) for pattern in PATTERNS))
+    patterns = _patterns(listing)
+    wanted = (name for name in listing if any(fnmatchcase(name, pattern) for pattern in patterns))
     return [name for name in wanted if not (folder / name).exists()]
 
 

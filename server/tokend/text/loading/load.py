@@ -23,6 +23,7 @@ from tokend.text.loading.auto_tokenizer.splitting import always_splitting
 from tokend.text.loading.context_length import context_length
 from tokend.text.loading.fingerprint import fingerprint
 from tokend.text.loading.sources import Source, SourceFiles, read_source
+from tokend.text.loading.tekken import convert_tekken
 from tokend.text.loading.template_files import checked_override, declared_controls, read_templates
 from tokend.text.loading.tokenizer_mode import tokenizer_mode
 from tokend.text.model import Model
@@ -30,6 +31,7 @@ from tokend.text.prompts.images.families import choose_family
 from tokend.text.render_settings import RenderSettings
 from tokend.text.spec import (
     SPECIAL_TOKENS,
+    TEKKEN,
     TOKENIZER,
     AddedToken,
     Json,
@@ -64,13 +66,21 @@ def load_model(
     files, file_names = read.files, read.names
     render_settings = render_settings or RenderSettings()
     try:
-        spec = Spec.parse(files)
+        converted, tekken = convert_tekken(files[TEKKEN]) if TEKKEN in files else ({}, None)
+        if tekken and override:
+            raise StartupError(f"no text becomes a control token with {TEKKEN}; leave out --chat-template")
+        spec = Spec.parse(files | converted)
+        mode = "mistral" if tekken else tokenizer_mode(spec, file_names)
         chosen = choose_class(spec, source.location)
+        # vLLM does not ask AutoTokenizer in these modes.
+        if tekken or (chosen and mode.startswith("deepseek")):
+            chosen = GENERIC
         class_name = chosen or GENERIC
-        library, rebuilt = _compile(spec, class_name) if like_transformers else (LibraryBackend(spec), None)
+        is_rebuilt = like_transformers and not tekken
+        library, rebuilt = _compile(spec, class_name) if is_rebuilt else (LibraryBackend(spec), None)
         served = rebuilt.spec if rebuilt else spec
         chosen_backend, backend_reason = choose_backend(served, library, backend)
-        if rebuilt and spec.config.get("split_special_tokens"):
+        if (rebuilt or tekken) and spec.config.get("split_special_tokens"):
             chosen_backend = always_splitting(chosen_backend)
         special_tokens = rebuilt.special_tokens if rebuilt else _special_tokens(spec)
         hash_model = mm_hash_model or source.engine_name
@@ -85,8 +95,9 @@ def load_model(
         attributes = read_attributes(spec, class_name if rebuilt else None)
         model = Model(
             name=source.name,
-            fingerprint=fingerprint(spec.files, settings),
-            tokenizer_mode=tokenizer_mode(spec, file_names),
+            fingerprint=fingerprint(files, settings),
+            tokenizer_mode=mode,
+            tekken=tekken,
             model_type=spec.model_type,
             tokenizer_class=class_name,
             backend=chosen_backend,

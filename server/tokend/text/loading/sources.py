@@ -13,23 +13,13 @@ from tokend.text.loading.engine_files import (
     hash_files,
     is_engine_file,
 )
-from tokend.text.spec import ADDED_TOKENS, CONFIG, MODEL_CONFIGS, SPECIAL_TOKENS, TOKENIZER
+from tokend.text.loading.layout import CONVERT, choose_tokenizer, side_patterns
+from tokend.text.spec import TEKKEN, TOKENIZER
 
 DEMO = "demo"
 
 _DEMO_FOLDER = Path(__file__).parents[2] / "demo"
-_SIDE_FILES = (
-    CONFIG,
-    ADDED_TOKENS,
-    SPECIAL_TOKENS,
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-    *MODEL_CONFIGS,
-)
-PATTERNS = (TOKENIZER, *_SIDE_FILES)
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
-CONVERT = "convert it with transformers: AutoTokenizer.from_pretrained(SOURCE).save_pretrained(FOLDER)"
 
 
 @dataclass(frozen=True)
@@ -71,8 +61,8 @@ def read_files(location: str) -> dict[str, bytes]:
 def read_source(location: str) -> SourceFiles:
     tokenizer, hub_listing = _locate(location)
     folder = tokenizer.parent
-    files = {TOKENIZER: read_text_file(tokenizer).encode()}
-    for path in _side_files(folder):
+    files = {TEKKEN if tokenizer.name == TEKKEN else TOKENIZER: read_text_file(tokenizer).encode()}
+    for path in _side_files(tokenizer):
         text = read_text_file(path, keep_bom=path.suffix == ".jinja")
         files[path.relative_to(folder).as_posix()] = text.encode()
     is_whole = all((folder / name).exists() for name in hub_listing if is_engine_file(name))
@@ -89,18 +79,16 @@ def local_files(location: str) -> list[Path]:
     """The paths that `read_source` would read now. A model on the Hub has none, nor has the demo."""
     path = _path_of(location)
     try:
-        tokenizer = path / TOKENIZER if path.is_dir() else path
+        tokenizer = path / choose_tokenizer(os.listdir(path)) if path.is_dir() else path
         if not tokenizer.is_file():
             return []
-        return list(
-            dict.fromkeys([tokenizer, *_side_files(tokenizer.parent), *engine_files(tokenizer.parent)])
-        )
+        return list(dict.fromkeys([tokenizer, *_side_files(tokenizer), *engine_files(tokenizer.parent)]))
     except OSError:
         return []
 
 
-def _side_files(folder: Path) -> list[Path]:
-    return [path for pattern in _SIDE_FILES for path in sorted(folder.glob(pattern))]
+def _side_files(tokenizer: Path) -> list[Path]:
+    return [path for each in side_patterns(tokenizer.name) for path in sorted(tokenizer.parent.glob(each))]
 
 
 def read_text_file(path: Path, *, keep_bom: bool = False) -> str:
@@ -132,7 +120,7 @@ def _default_name(location: str) -> str:
     path = path.absolute() if path.name not in ("", "..") else path.resolve()
     if path.is_dir():
         return path.name
-    return path.parent.name if path.name == TOKENIZER else path.stem
+    return path.parent.name if path.name in (TOKENIZER, TEKKEN) else path.stem
 
 
 def _locate(location: str) -> tuple[Path, list[str]]:
@@ -154,13 +142,18 @@ def _locate(location: str) -> tuple[Path, list[str]]:
     # Imported here, since it is slow and a server that reads folders never needs it.
     from tokend.text.loading.hub import download
 
-    folder, listing = download(hub_id["repo"], hub_id["revision"])
-    return folder / TOKENIZER, listing
+    return download(hub_id["repo"], hub_id["revision"])
 
 
 def _tokenizer_in(folder: Path) -> Path:
-    if (folder / TOKENIZER).exists():
-        return folder / TOKENIZER
+    tokenizer = folder / choose_tokenizer([path.name for path in folder.glob("*")])
+    if tokenizer.exists():
+        return tokenizer
+    if (folder / TEKKEN).exists():
+        raise StartupError(
+            f"the folder {folder} has {TEKKEN} without Mistral's own weights, so vLLM converts it; "
+            f"name the file itself if vLLM has --tokenizer-mode mistral, or else {CONVERT}"
+        )
     if any(folder.glob("*.model")):
         found = min(folder.glob("*.model")).name
         raise StartupError(f"the folder {folder} has {found} but no {TOKENIZER}; {CONVERT}")

@@ -1,10 +1,9 @@
 """Which models vLLM renders with its own code, and not with their chat template."""
 
 from collections.abc import Collection
-from fnmatch import fnmatch
-from pathlib import PurePosixPath
 
 from tokend.text.loading.context_length import text_config
+from tokend.text.loading.layout import may_be_mistral_format
 from tokend.text.spec import Spec
 
 # The architectures for which vLLM picks a tokenizer mode that does not just apply the chat template.
@@ -36,16 +35,6 @@ def tokenizer_mode(spec: Spec, file_names: Collection[str]) -> str:
     for architecture in architectures if isinstance(architectures, list) else ():
         if mode := MODES_BY_ARCHITECTURE.get(str(architecture)):
             return mode
-    if _is_mistral_format(file_names):
+    if may_be_mistral_format(file_names):
         return "mistral"
     return "unlimited_ocr2" if text_config(spec.model_config).get("unlimited_ocr2") else ""
-
-
-def _is_mistral_format(file_names: Collection[str]) -> bool:
-    def has(*patterns: str) -> bool:
-        return any(fnmatch(PurePosixPath(name).name, each) for name in file_names for each in patterns)
-
-    # vLLM wants Mistral's own weights too. A folder with no weights at all may be a copy of one with them.
-    return has("tekken.json", "tokenizer.model.v*") and (
-        has("consolidated*.safetensors") or not has("*.safetensors", "*.bin")
-    )
