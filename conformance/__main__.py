@@ -63,8 +63,15 @@ def _compare(suite: Suite, server: Server, oracle: Oracle, show: int, record: bo
         start = max(next(differing, 0) - 80, 0)
         for side, text in zip(("tokend", "vLLM  "), texts, strict=True):
             click.echo(f"  {side} {text[start : start + 240]!r}")
-    refused = len(cases) - len(answered)
-    click.echo(f"{suite.name}: {sum(matches)} of {len(answered)} are the same; vLLM refused {refused} more")
+    refusals = theirs.count([{"status": 400}])
+    click.echo(
+        f"{suite.name}: {sum(matches)} of {len(answered)} are the same"
+        + (
+            f", {refusals} of them refusals"
+            if refusals
+            else f"; vLLM refused {len(cases) - len(answered)} more"
+        )
+    )
     return matches
 
 

@@ -32,7 +32,8 @@ class Oracle(contextlib.ExitStack):
             known |= zip(new, ask(self._serve(suite), suite.model, new.values(), suite.fields), strict=True)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps({key: known[key] for key in keys}))
-        return [known[key] for key in keys]
+        # What makes vLLM itself fail is a bad request too.
+        return [[{"status": 400}] if known[key] == [{"status": 500}] else known[key] for key in keys]
 
     def _serve(self, suite: Suite) -> str:
         flags = engine.flags_for(suite)

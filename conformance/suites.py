@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 import tokend
-from conformance.cases import Case, any_chat, any_request, images, openai
+from conformance.cases import Case, any_chat, any_request, deepseek, images, mistral, openai
 from conformance.cases.context import CONTEXT_LENGTH, near_the_context_length
 from conformance.cases.known import KNOWN
 from conformance.cases.values import Json
@@ -50,6 +50,33 @@ _EDITED: dict[str, tuple[str | Path, dict[str, str | Json]]] = {
         },
     ),
     "processor": ("qwen3vl", {"chat_template.json": {"chat_template": f"Processor: {_MIRROR}"}}),
+    **{
+        f"deepseek{version}": (
+            "deepseek4",
+            {
+                "config.json": {
+                    "architectures": [f"DeepseekV{version}ForCausalLM"],
+                    "model_type": f"deepseek_v{version}",
+                }
+            },
+        )
+        for version in (32, 41)
+    },
+    **{
+        f"tekken{version}": ("tekken", {"tekken.json": mistral.later_tekken(version)})
+        for version in (7, 11, 15)
+    },
+    # Like Mistral's own repositories, it also has files that vLLM passes over.
+    "tekken13": (
+        "tekken",
+        {
+            "tekken.json": mistral.later_tekken(13),
+            "tokenizer.json": (_DEMO / "tokenizer.json").read_text(),
+            "chat_template.jinja": _MIRROR,
+            "params.json": {"dim": 64, "n_layers": 1, "n_heads": 2, "n_kv_heads": 2, "head_dim": 32}
+            | {"hidden_dim": 64, "vocab_size": 8192, "dtype": "bfloat16", "max_position_embeddings": 50000},
+        },
+    ),
 }
 
 
@@ -94,6 +121,12 @@ def _image_suite(model: str, chats: images.ImageChats, parser: str = "hermes") -
     return Suite(f"{model}_images", model, chats, 250, fields, ("--mm-hash-model", model), vllm_flags)
 
 
+def _own_code_suite(model: str, make_case: Callable[[Random], Case], count: int, parser: str) -> Suite:
+    """For a model that vLLM renders without a template."""
+    fields = ("token_ids", "tokens", "token_strs", "prompt", "max_model_len", "status")
+    return Suite(model, model, make_case, count, fields, vllm_flags=("--tool-call-parser", parser))
+
+
 SUITES = [
     Suite("gemma4", "gemma4", vllm_flags=("--tool-call-parser", "gemma4")),
     _image_suite("gemma4", images.GEMMA4, parser="gemma4"),
@@ -104,6 +137,9 @@ SUITES = [
     Suite("qwen3vl", "qwen3vl", fixed_cases=KNOWN),
     _image_suite("qwen3vl", images.QWEN_VL),
     Suite("gptoss", "gptoss", count=900, vllm_flags=("--tool-call-parser", "openai"), fixed_cases=KNOWN),
+    *(_own_code_suite(f"deepseek{v}", deepseek.request, 900, f"deepseek_v{v}") for v in (32, 4, 41)),
+    _own_code_suite("tekken", mistral.Requests(3), 900, "mistral"),
+    *(_own_code_suite(f"tekken{v}", mistral.Requests(v), 300, "mistral") for v in (7, 11, 13, 15)),
     Suite("smollm2", "smollm2"),
     Suite("processor", "processor", any_chat, count=60),
     Suite("template_files", "template_files", any_chat, count=150),
@@ -162,10 +198,19 @@ def _edited(model: str) -> Path:
     source = original if isinstance(original, Path) else folder_of(original)
     files = {path.name: path.read_bytes() for path in source.iterdir()}
     for name, change in changes.items():
-        text = change if isinstance(change, str) else json.dumps(json.loads(files.get(name, "{}")) | change)
+        text = (
+            change
+            if isinstance(change, str)
+            else json.dumps(_merged(json.loads(files.get(name, "{}")), change))
+        )
         files[name] = text.encode()
     for name, content in files.items():
         (path := BUILD / model / name).parent.mkdir(parents=True, exist_ok=True)
         (draft := BUILD / f"draft.{os.getpid()}").write_bytes(content)
         draft.replace(path)
     return BUILD / model
+
+
+def _merged(old: Json, new: Json) -> Json:
+    inner = {key: old[key] | value for key, value in new.items() if isinstance(old.get(key), dict)}
+    return old | new | inner

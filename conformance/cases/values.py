@@ -1,6 +1,6 @@
 """The texts, schemas and switches that every API's requests are made of."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from random import Random
 from typing import Any, NamedTuple, TypeVar
 
@@ -69,6 +69,15 @@ def text(random: Random) -> str:
 
 def texts(random: Random) -> list[str]:
     return [text(random) for _ in range(weighted(random, {0: 1, 1: 8, 2: 6, 3: 2}))]
+
+
+def with_texts(value: Any, old: str, new: Callable[[], str]) -> Any:
+    """A copy in which strings that start with `old` start with another text."""
+    if isinstance(value, dict):
+        return {key: with_texts(member, old, new) for key, member in value.items()}
+    if isinstance(value, list):
+        return [with_texts(member, old, new) for member in value]
+    return new() + value[len(old) :] if isinstance(value, str) and value.startswith(old) else value
 
 
 def system_text(random: Random) -> str:

@@ -71,7 +71,7 @@ def test_context_lengths_are_read_as_vllm_reads_them():
 
 def test_a_warning_is_logged_and_in_the_info(server):
     words = "--tokenizer-mode kimi_k3"
-    assert [line["model"] for line in server.logged("vLLM renders this model")] == ["base"]
+    assert [line["model"] for line in server.logged("request bodies with a chat are refused")] == ["base"]
     printed = tokend("info", "-a", server.address, "--model", "sql-lora").stdout
     assert all(part in printed for part in (words, "sql-lora, org/lora", "2048"))
 

@@ -190,13 +190,15 @@ def test_a_bad_file_is_explained(tmp_path, content, words):
 
 
 def test_a_model_that_vllm_renders_with_its_own_code(engine, tmp_path):
-    (edited_copy(tmp_path) / "config.json").write_text('{"architectures": ["DeepseekV32ForCausalLM"]}')
+    (edited_copy(tmp_path) / "config.json").write_text(
+        '{"architectures": ["Qwen4MoeForConditionalGeneration"]}'
+    )
     engine.answer = lambda request: (200, {"tokens": ids(request.get("prompt") or json.dumps(request))})
     with Server(tmp_path, "--alias", "lora") as server:
         arguments = [f"{engine.url}/tokenize", "-a", server.address, "--model", "lora", "--show", 99]
         done = CliRunner().invoke(verify, list(map(str, arguments)), catch_exceptions=False)
     assert done.exit_code == 1 and "only tokend refused it" in done.output
-    assert "likely cause: template" not in done.output and "--tokenizer-mode deepseek_v32" in done.output
+    assert "likely cause: template" not in done.output and "--tokenizer-mode qwen4" in done.output
 
 
 def test_transformers_drops_mistrals_leading_space():

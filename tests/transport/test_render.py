@@ -226,17 +226,6 @@ def test_a_prompt_cannot_be_escaped(server, path):
     assert call(server.http, path, {"prompt": "<eos>", "escape_content": False}).status == 200
 
 
-def test_a_prompt_has_no_special_tokens_where_vllm_uses_mistrals_tokenizer(tmp_path):
-    (edited_copy(tmp_path) / "tekken.json").write_text("{}")
-    with Server(tmp_path) as server, server.client() as client:
-        spelled = client.encode("<eos>", split_special_tokens=True).ids
-        assert (
-            post(server.http, "/tokenize", prompt="<eos>")["tokens"] == spelled != client.encode("<eos>").ids
-        )
-        assert client.render({"prompt": "<eos>"}, "completions").ids == spelled
-        assert call(server.http, CHAT, {"messages": HI}).status == 501
-
-
 def test_anthropics_image_at_a_url_is_refused_since_vllm_hashes_the_file(server):
     image = {
         "type": "image",
@@ -247,10 +236,3 @@ def test_anthropics_image_at_a_url_is_refused_since_vllm_hashes_the_file(server)
     }
     error = error_of(call(server.http, MESSAGES, {"messages": [{"role": "user", "content": [image]}]}))
     assert error["message"].startswith("messages[0].content[0] is an image at a URL")
-
-
-def test_a_prompt_is_refused_where_mistrals_tokenizer_adds_a_bos_that_the_file_does_not(tmp_path):
-    (edited_copy(tmp_path, tokenizer={"post_processor": None}) / "tekken.json").write_text("{}")
-    with Server(tmp_path) as server, server.client() as client:
-        assert call(server.http, "/tokenize", {"prompt": "Hi"}).status == 501
-        assert client.encode("Hi").ids

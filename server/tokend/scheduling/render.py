@@ -57,6 +57,7 @@ def reply_size(encoded: Encoded) -> int:
 
 
 async def detokenize(service: Service, call: Call, served: ServedModel, body: Detokenize) -> bytes:
+    served.model.check_engine_tokenizer()
     slices: list[bytes] = []
     for ids in packed_ids(body.tokens, "tokens", service.limits):
         if slices:

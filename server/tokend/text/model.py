@@ -3,9 +3,10 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
-from tokend.errors import InvalidInput
+from tokend.errors import InvalidInput, Unimplemented
+from tokend.text.backends.byte_level import token_to_bytes
 from tokend.text.backends.interface import ID_BYTES, Backend
 from tokend.text.backends.offsets import OffsetFinder
 from tokend.text.backends.vocabulary import Vocabulary
@@ -19,6 +20,8 @@ _SPAN_BYTES = 2 * ID_BYTES
 _IDS_COST = 10
 _OFFSETS_COST = 40
 _TOKENS_COST = 32
+# In these modes, vLLM does not encode with tokenizer.json, or not with that alone.
+_OWN_TOKENIZERS = frozenset({"alpamayo2_super", "ergo", "kimi_audio", "mistral"})
 # The options that a backend meets by itself. Any other, a new one included, goes through `apply_options`.
 _BACKEND_OPTIONS = frozenset(
     EncodeOptions(add_special_tokens=add, split_special_tokens=split)
@@ -122,6 +125,8 @@ class Model:
             encoded.ids = b""
         elif options.return_tokens:
             encoded.tokens = self.vocabulary.tokens(encoded.ids)
+            if options.tokens_as_text:
+                encoded.tokens = _as_text(encoded.tokens)
         return encoded
 
     def check_length(self, encoded: Encoded, options: EncodeOptions) -> None:
@@ -129,6 +134,14 @@ class Model:
             raise InvalidInput(
                 f"the model's maximum context length is {self.max_length} tokens (--max-model-len), so this "
                 f"prompt may have {limit}, and it has {encoded.count}; shorten or truncate it"
+            )
+
+    def check_engine_tokenizer(self) -> None:
+        """For vLLM's routes that take a plain prompt, or ids. Raises unless this tokenizer is vLLM's."""
+        if self.tokenizer_mode in _OWN_TOKENIZERS and not self.tekken:
+            raise Unimplemented(
+                f"vLLM has a tokenizer of its own for the model '{self.name}' (--tokenizer-mode "
+                f"{self.tokenizer_mode}), which may differ from tokenizer.json; send this to the engine"
             )
 
     @cached_property
@@ -172,6 +185,11 @@ class Model:
         encoded.ids = _without(encoded.ids, start * ID_BYTES, end * ID_BYTES)
         encoded.offsets = _without(encoded.offsets, start * _SPAN_BYTES, end * _SPAN_BYTES)
         encoded.count, encoded.truncated = limit, True
+
+
+def _as_text(tokens: list[str]) -> list[str]:
+    text_of = cache(lambda token: token_to_bytes(token).decode(errors="replace"))
+    return [text_of(token) for token in tokens]
 
 
 def _without(data: bytes, start: int, end: int) -> bytes:

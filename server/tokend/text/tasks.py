@@ -20,6 +20,8 @@ class EncodeOptions(Struct, frozen=True, gc=False):
     truncation: Literal["tokenizer", "slice"] = "tokenizer"
     # A prompt that is longer, after any truncation, is refused.
     max_prompt_tokens: int | None = None
+    # Tokens are given as their text, as Mistral's tokenizer does, and not in the vocabulary's spelling.
+    tokens_as_text: bool = False
 
 
 class ImageSpan(Struct, gc=False):

@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from tests.serving import Server
+from tests.text.loading.tekken_files import tekken_json
 from tests.tokenizer_files import DEMO
 
 REPO, COMMIT = "org/model", "c0ffee" + "0" * 34
@@ -149,3 +150,13 @@ def test_the_files_that_only_an_engine_reads_are_fetched_but_not_needed(hub):
     (hub.snapshot / "generation_config.json").unlink()
     assert load(hub, offline=True) == WHOLE
     assert load(hub) == WHOLE and (hub.snapshot / "generation_config.json").exists()
+
+
+@pytest.mark.parametrize("others", [{}, FILES])
+def test_a_repository_in_mistrals_format(hub, others):
+    params = b'{"max_position_embeddings": 99}'
+    hub.files = others | {"tekken.json": tekken_json().encode(), "params.json": params}
+    hub.files["consolidated.safetensors"] = b"weights"
+    assert load(hub)["max_length"] == load(hub, offline=True)["max_length"] == 99
+    (hub.snapshot / "params.json").unlink()
+    assert "lacks params.json" in load(hub, offline=True)

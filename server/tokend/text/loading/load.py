@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from tokend.errors import StartupError
+from tokend.errors import StartupError, Unimplemented
 from tokend.text.backends.choice import BackendChoice, choose_backend
 from tokend.text.backends.library import LibraryBackend
 from tokend.text.loading.auto_tokenizer import (
@@ -28,6 +28,8 @@ from tokend.text.loading.template_files import checked_override, declared_contro
 from tokend.text.loading.tokenizer_mode import tokenizer_mode
 from tokend.text.model import Model
 from tokend.text.prompts.images.families import choose_family
+from tokend.text.prompts.renderers.table import renderer_for
+from tokend.text.prompts.request_limits import DEFAULT_LIMITS
 from tokend.text.render_settings import RenderSettings
 from tokend.text.spec import (
     SPECIAL_TOKENS,
@@ -167,10 +169,10 @@ def _as_spelled(spec: Spec, tokens: tuple[AddedToken, ...]) -> tuple[AddedToken,
 
 def _warnings(model: Model) -> Iterator[str]:
     if model.tokenizer_mode:
-        yield (
-            f"vLLM renders this model with its own code (--tokenizer-mode {model.tokenizer_mode}), "
-            "so request bodies with a chat are refused"
-        )
+        try:
+            renderer_for(model)(model, DEFAULT_LIMITS).check()
+        except Unimplemented as refusal:
+            yield f"request bodies with a chat are refused: {refusal}"
     if skipped := _skipped_decoders(model.pipeline):
         yield f"{skipped}; apply them yourself"
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from tokend.text.spec import Json
 
@@ -28,6 +28,10 @@ class Chat(Struct, gc=False):
     api: Literal["encode_chat", "chat", "tokenize", "messages", "responses"] = "encode_chat"
     # A ResponseInput in place of the messages and tools, for a renderer that `reads_items`.
     items: Any = None
+    # Whether the request has chat_template_kwargs, even empty ones.
+    has_template_args: bool = False
+    # As sent. For a Messages request, output_config.format.
+    response_format: Raw | None = None
 
 
 def function_tool(

@@ -133,9 +133,10 @@ class ChatEncoder:
         budget = LoopBudget(self._loop_bytes, deadline) if deadline else Budget(self._limits.max_render_bytes)
         renderer, chat = self._read(body, images)
         prompt = renderer.render(chat, images, budget)
+        if prompt.pieces is not None or not prompt.takes_special_tokens:
+            options = structs.replace(options, add_special_tokens=False)
         if prompt.pieces is not None:
             ids = self._ids_of_pieces(prompt.pieces, threads)
-            options = structs.replace(options, add_special_tokens=False)
         else:
             if request.estimated_image_bytes:
                 check_estimate(request.estimated_image_bytes, images.inline_bytes)
@@ -171,17 +172,17 @@ class ChatEncoder:
         return renderer, chat
 
     def _ids_of_text(self, prompt: Prompt, escapes: bool, split: bool, threads: int) -> bytes:
-        if not escapes:
+        if not (escapes or prompt.kept_tokens):
             [ids] = self._model.backend.encode(
                 [prompt.text], add_special_tokens=False, split_special_tokens=split, threads=threads
             )
             return checked(ids)
-        if prompt.own_tokens is None:
+        if (own_tokens := prompt.own_tokens if escapes else prompt.kept_tokens) is None:
             raise Unimplemented(
                 f"content cannot be escaped for '{self._model.name}'; turn content escaping off"
             )
         escaper = self._escaper(prompt.own_text)
-        return escaper.encode(prompt.text, prompt.own_tokens(escaper), split, threads)
+        return escaper.encode(prompt.text, own_tokens(escaper), split, threads)
 
     def _ids_of_pieces(self, pieces: list[int | bytes], threads: int) -> bytes:
         distinct = set(pieces)

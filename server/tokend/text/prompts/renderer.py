@@ -27,6 +27,10 @@ class Prompt(Struct, gc=False):
     # For escaping a text: all that the renderer itself can write, and where in `text` its control tokens are.
     own_text: str = ""
     own_tokens: Callable[[Escaper], Spans] | None = None
+    # From a format that escapes unasked: the control tokens that it keeps. None if nothing needs it.
+    kept_tokens: Callable[[Escaper], Spans] | None = None
+    # Whether add_special_tokens applies to `text`.
+    takes_special_tokens: bool = True
 
 
 class Renderer:
@@ -38,6 +42,8 @@ class Renderer:
     overlooks_options: ClassVar[bool] = False
     # With it, /tokenize reads a message's `reasoning_content`, as the other routes always do.
     tokenizes_reasoning_content: ClassVar[bool] = False
+    # It renders a Messages request whose turns are all empty, and so give no message.
+    takes_empty_chats: ClassVar[bool] = False
 
     uses_tools = True
     # What a Messages request that turns thinking off gets as its reasoning effort.

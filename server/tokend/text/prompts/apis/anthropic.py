@@ -9,7 +9,14 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from tokend.errors import BadField
-from tokend.text.prompts.apis.large_fields import bad_value, check_length, convert, parse_field, read_object
+from tokend.text.prompts.apis.large_fields import (
+    bad_value,
+    check_length,
+    convert,
+    is_set,
+    parse_field,
+    read_object,
+)
 from tokend.text.prompts.apis.requests import Messages
 from tokend.text.prompts.chat import BILLING_LINE, Chat, function_tool
 from tokend.text.prompts.images.parts import LocatedPart, is_data_url
@@ -89,7 +96,8 @@ def read_messages(body: Messages, renderer: Renderer) -> Chat:
             messages.append({"role": "system", "content": text})
     if system or moved:
         messages.insert(0, {"role": "system", "content": "".join([system, *moved])})
-    check_length(messages, "messages", limits)
+    if messages or not (turns and renderer.takes_empty_chats):
+        check_length(messages, "messages", limits)
     effort: str | None = body.output_config.effort if body.output_config else None
     if body.thinking and body.thinking.type in ("disabled", "between_tools"):
         effort = renderer.lowest_effort
@@ -99,6 +107,8 @@ def read_messages(body: Messages, renderer: Renderer) -> Chat:
         reasoning_effort=effort,
         api="messages",
         template_args=read_object(body.chat_template_kwargs, "chat_template_kwargs", limits),
+        has_template_args=is_set(body.chat_template_kwargs),
+        response_format=(body.output_config.format or None) if body.output_config else None,
     )
 
 

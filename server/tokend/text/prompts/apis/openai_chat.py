@@ -25,6 +25,7 @@ class _Message(TypedDict, total=False):
     name: Any
     task: Any
     tools: Any
+    response_format: Any
 
 
 class _Function(Struct, gc=False):
@@ -69,6 +70,8 @@ def read_chat(body: ChatCompletions, renderer: Renderer) -> Chat:
         body.reasoning_effort,
         parse_field(body.documents, "documents", _DOCUMENTS, limits) if body.documents else None,
         "tokenize" if is_tokenize else "chat",
+        has_template_args=is_set(body.chat_template_kwargs),
+        response_format=body.response_format or None,
     )
 
 

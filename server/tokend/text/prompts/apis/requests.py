@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from tokend.errors import BadField, InvalidInput, Unimplemented
+from tokend.errors import BadField, InvalidInput
 from tokend.text.model import Model
 from tokend.text.prompts.apis.large_fields import ABSENT, is_set
 from tokend.text.prompts.json_input import decode_json
@@ -95,7 +95,6 @@ class _Truncatable(Body, gc=False):
         is_slice = side and keep and keep < len(model.prefix_ids) + len(model.suffix_ids)
         return EncodeOptions(
             add_special_tokens if self.add_special_tokens is None else self.add_special_tokens,
-            split_special_tokens=_spells_out_special_tokens(model),
             max_tokens=keep,
             truncation_side=side or "left",
             truncation="slice" if is_slice else "tokenizer",
@@ -109,7 +108,10 @@ class Completions(_Truncatable, gc=False):
     prompt_embeds: Raw = ABSENT
 
     def options(self, model: Model, renderer: Renderer) -> EncodeOptions:
+        model.check_engine_tokenizer()
         _refuse_chat_fields(self)
+        if isinstance(self, OnePrompt) and not self.prompt:
+            raise BadField("prompt", "is empty; send some text")
         if self.suffix or self.prompt_embeds:
             for name in filter(lambda name: is_set(getattr(self, name)), ("suffix", "prompt_embeds")):
                 raise BadField(name, "is not supported, since only the engine knows its ids; send it there")
@@ -138,6 +140,7 @@ class ChatCompletions(_Truncatable, gc=False):
     messages: Raw = ABSENT
     tools: Raw = ABSENT
     documents: Raw = ABSENT
+    response_format: Raw = ABSENT
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: Effort | None = None
@@ -171,14 +174,15 @@ class Tokenize(ChatCompletions, gc=False):
             fault = "and messages are both given; send one" if has_prompt else "or messages must be given"
             raise BadField("prompt", fault)
         if has_prompt:
+            model.check_engine_tokenizer()
             _refuse_chat_fields(self)
         else:
             renderer.check()
         add_special_tokens = has_prompt if self.add_special_tokens is None else self.add_special_tokens
         return EncodeOptions(
             add_special_tokens,
-            split_special_tokens=_spells_out_special_tokens(model),
             return_tokens=bool(self.return_token_strs),
+            tokens_as_text=bool(self.return_token_strs and model.tekken),
             max_prompt_tokens=_longest_counted(model),
         )
 
@@ -191,12 +195,16 @@ class _WithEffort(Struct, gc=False):
     effort: Effort | None = None
 
 
+class _OutputConfig(_WithEffort, gc=False):
+    format: Raw = ABSENT
+
+
 class Messages(Body, gc=False):
     system: Raw = ABSENT
     messages: Raw = ABSENT
     tools: Raw = ABSENT
     thinking: _Thinking | None = None
-    output_config: _WithEffort | None = None
+    output_config: _OutputConfig | None = None
     chat_template_kwargs: Raw = ABSENT
     kv_transfer_params: _KvTransfer | None = None
     max_tokens: int | None = None
@@ -275,18 +283,6 @@ def _check_within_context(model: Model, field: str, tokens: int | None) -> None:
         raise BadField(
             field, f"is over the model's maximum context length of {length} (--max-model-len); ask for fewer"
         )
-
-
-def _spells_out_special_tokens(model: Model) -> bool:
-    """Mistral's own tokenizer, which vLLM then uses, takes "[INST]" for plain text, and adds only a BOS."""
-    if model.tokenizer_mode != "mistral":
-        return False
-    if (model.prefix_ids, model.suffix_ids) != ((model.special_ids.get("bos_token"),), ()):
-        raise Unimplemented(
-            f"vLLM encodes prompts for the model '{model.name}' with its own code (--tokenizer-mode "
-            "mistral), which adds other special tokens than tokenizer.json does; send this to the engine"
-        )
-    return True
 
 
 def _refuse_chat_fields(body: Body) -> None:

@@ -178,6 +178,8 @@ def _add(item: Item, messages: list[Json], referable: frozenset[str]) -> None:
             messages.append({"role": "tool", "content": content, "tool_call_id": item.call_id})
         case _:
             messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
+            if item.type == "custom_tool_call_output":
+                messages[-1]["is_custom"] = True
 
 
 def _assistant_lacking(key: str | None, messages: list[Json]) -> Json:
