@@ -28,6 +28,11 @@ def require_same(what: str, cases: Sequence[Case], expected: Sequence[Any], actu
     require(not differences and refused < len(cases), f"{len(cases)} {what} ({refused} refused) are the same")
 
 
-def send(address: str, path: str, body: object) -> tuple[int, Any]:
+def send(address: str, path: str, body: object = None) -> tuple[int, Any]:
+    """A GET, if there is no body."""
     with contextlib.closing(http.client.HTTPConnection(address, timeout=300)) as connection:
-        return post(connection, path, body)
+        if body is not None:
+            return post(connection, path, body)
+        connection.request("GET", path)
+        reply = connection.getresponse()
+        return reply.status, json.load(reply)

@@ -5,6 +5,7 @@ One `vllm launch render` loads each model in turn, first as it ships and then wi
 
 import contextlib
 import json
+import operator
 import os
 import shutil
 import signal
@@ -138,19 +139,20 @@ class _Vllm:
     def log(self) -> str:
         return (BUILD / f"{_NAME}.log").read_text()
 
-    def await_offloading(self, server: Server, case: Case) -> None:
-        """It counts ids, not calls, since the probes are calls too."""
+    def await_offloading(self, server: Server, chat: Case) -> None:
+        """Until it goes whole. This counts ids too, since the probes are also calls."""
+
+        def counts() -> list[float]:
+            return [calls(server, "Render"), calls(server, "Encode"), server.metric("tokend_tokens_total")]
 
         def is_offloaded() -> bool:
-            method = "Render" if case.path == _CHAT else "Encode"
-            before = server.metric("tokend_tokens_total"), calls(server, method)
-            status, [reply] = self.ask(case)
+            before = counts()
+            status, [reply] = self.ask(chat)
             if status != 200:
                 raise click.ClickException(f"vLLM refused a request: {reply}")
-            ids = server.metric("tokend_tokens_total") - before[0]
-            return ids == len(reply["token_ids"]) and calls(server, method) == before[1] + 1
+            return list(map(operator.sub, counts(), before)) == [1, 0, len(reply["token_ids"])]
 
-        wait_until(is_offloaded, 90)
+        wait_until(lambda: is_offloaded() and is_offloaded(), 120)
 
 
 def _generate(make: Callable[[Random], Case], seed: str, count: int) -> list[Case]:

@@ -1,0 +1,1 @@
+"""Other programs that call tokend, run as their users run them."""
