@@ -55,15 +55,15 @@ def json_object(example: str) -> Callable[[str], dict[str, Any]]:
     return parse
 
 
-def read_tokens(path: Path | None) -> list[str]:
+def read_tokens(path: Path | None, variable: str = "TOKEND_TOKEN") -> list[str]:
     """One a line. A token has no flag of its own, since every user of a host can see a command line."""
-    text = read_text_file(path) if path else os.environ.get("TOKEND_TOKEN")
+    text = read_text_file(path) if path else os.environ.get(variable)
     if text is None:
         return []
     tokens = [line.strip() for line in text.splitlines() if line.strip()]
     if not tokens or not all(re.fullmatch(r"[!-~]+", token) for token in tokens):
         raise StartupError(
-            f"{path or 'TOKEND_TOKEN'} must hold one token of printable ASCII a line, without spaces"
+            f"{path or variable} must hold one token of printable ASCII a line, without spaces"
         )
     return tokens
 

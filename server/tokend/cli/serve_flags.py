@@ -10,6 +10,7 @@ from tokend.process.worker import GrpcServerName
 from tokend.scheduling.limits import Limits, Tuning
 from tokend.text.backends.choice import BackendChoice
 from tokend.text.render_settings import ContentFormatChoice
+from tokend.upstream.engine_address import Forwarding
 
 GROUPS = {
     "Models": [
@@ -43,7 +44,23 @@ GROUPS = {
         ),
         Option(["--escape-content"], is_flag=True, help="Escape chat content by default."),
     ],
+    "Upstream": [
+        Option(
+            ["--upstream"],
+            type=Listed(),
+            multiple=True,
+            metavar="[NAME=]URL",
+            help="The model's vLLM: take its settings, forward the rest; repeatable.",
+        ),
+        *flags_of(Forwarding),
+        Option(["--upstream-token-file"], type=FILE, help="Its API key, or TOKEND_UPSTREAM_TOKEN."),
+        Option(["--upstream-tls-ca"], type=FILE, help="Trust this CA, not the system's."),
+        Option(["--upstream-tls-cert"], type=FILE, help="PEM client certificate."),
+        Option(["--upstream-tls-key"], type=FILE, help="Its PEM private key."),
+    ],
     "Request bodies": [
+        Option(["--tool-call-parser"], metavar="NAME", help="As in vLLM, for render replies."),
+        Option(["--reasoning-parser"], metavar="NAME", help="As in vLLM, for render replies."),
         Option(
             ["--default-chat-template-kwargs"],
             type=json_object('{"enable_thinking": false}'),
@@ -130,7 +147,7 @@ GROUPS = {
 
 # What `--help` shows. `--help-all` has the rest.
 COMMON = (
-    "listen", "http", "workers", "alias", "max_model_len", "chat_template", "default_chat_template_kwargs",
+    "listen", "http", "workers", "upstream", "alias", "max_model_len", "chat_template",
     "escape_content", "tls_cert", "tls_key", "token_file", "watch_interval",
 )  # fmt: skip
 

@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 # Changed files that did not load are tried again this often, since the cause may lie elsewhere.
 _RETRY_SECONDS = 60.0
+# So are an engine's settings, sooner, since its bodies are all forwarded meanwhile.
+_ENGINE_RETRY_SECONDS = 15.0
 
 
 class Loader(Protocol):
@@ -38,6 +40,7 @@ class Reloader:
         self._has_failed = metrics.reload_failed.series_in_row(row)
         self._load: _Load | None = None
         self._seen = self._tried = plan.stamps
+        self._tried_versions: list[tuple[int, int]] = []
         self._looked_at = self.started_at = time.monotonic()
         # Set by SIGHUP.
         self.is_requested = False
@@ -50,10 +53,10 @@ class Reloader:
         return self._load is not None
 
     def start_if_due(self, serving: WorkerPlan) -> None:
-        if self.is_running or not (self.is_requested or self._files_changed(serving)):
+        if self.is_running or not (cause := self._cause(serving)):
             return
         was_requested, self.is_requested = self.is_requested, False
-        logger.info("reloading", extra={"cause": "SIGHUP" if was_requested else "changed files"})
+        logger.info("reloading", extra={"cause": cause})
         self.is_running, self.started_at, self._tried = True, time.monotonic(), self._loader.stamps()
         self._load = _Load(self._loader, serving, ask_hub=was_requested)
         try:
@@ -84,6 +87,20 @@ class Reloader:
         else:
             self._successes.add()
             logger.info("reloaded", extra={"seconds": round(time.monotonic() - self.started_at, 2)})
+
+    def _cause(self, serving: WorkerPlan) -> str:
+        if self.is_requested:
+            return "SIGHUP"
+        if self._engines_changed(serving):
+            return "an engine's settings"
+        return "changed files" if self._files_changed(serving) else ""
+
+    def _engines_changed(self, serving: WorkerPlan) -> bool:
+        links = [profile.link for profile in serving.profiles.values() if profile.link]
+        versions = [(id(link.distrust), link.distrust.settings_version) for link in links]
+        tried, self._tried_versions = self._tried_versions, versions
+        may_retry = time.monotonic() > self.started_at + _ENGINE_RETRY_SECONDS
+        return any(version for _, version in versions) and (versions != tried or may_retry)
 
     def _files_changed(self, serving: WorkerPlan) -> bool:
         now = time.monotonic()

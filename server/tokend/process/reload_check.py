@@ -1,6 +1,6 @@
 """A model can start without chats, images or decode streams, but a reload must not take them from callers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,10 @@ from tokend.scheduling.service import Catalog
 from tokend.text.prompts.apis.requests import ChatCompletions, EncodeChat
 
 
-def check_nothing_is_lost(old: Catalog, new: Catalog) -> None:
+def check_nothing_is_lost(old: Catalog, new: Catalog, exempt: Container[str]) -> None:
+    """A model is `exempt` if it has an engine, which answers what it would refuse."""
     for index, model in enumerate(new.models):
-        if model is old.models[index]:
+        if model is old.models[index] or model.name in exempt:
             continue
         before, after = _refusals(old, index), _refusals(new, index)
         for feature, refusal in after.items():

@@ -25,6 +25,8 @@ from tokend.transport.rpc.grpcio_server import GrpcioServer
 from tokend.transport.rpc.http2 import Http2Server
 from tokend.transport.rpc.methods import Methods
 from tokend.transport.tls import Tls
+from tokend.upstream.engine_profile import EngineProfile
+from tokend.upstream.engines import Engines
 
 if TYPE_CHECKING:
     from tokend.telemetry.tracer import Tracer
@@ -45,6 +47,8 @@ class WorkerPlan:
     """All that the supervisor prepares, and that every worker inherits."""
 
     catalog: Catalog
+    # By the model's name.
+    profiles: dict[str, EngineProfile]
     listeners: Listeners
     token: BearerToken | None
     tls: Tls | None
@@ -84,22 +88,25 @@ async def _serve(plan: WorkerPlan, worker: int, tracer: "Tracer | None") -> None
     heartbeat = asyncio.create_task(_beat(service))
     await service.warm_up()
 
-    methods = Methods(service, plan.token)
+    engines = Engines(plan.profiles, service)
+    methods = Methods(service, engines, plan.token)
     grpc_server = await _start_grpc(plan, methods)
-    http_servers = [_start_http(plan, service, listener) for listener in plan.listeners.http]
+    http_servers = [_start_http(plan, service, engines, listener) for listener in plan.listeners.http]
     worker_table.set_warm(worker, True)
 
     while not worker_table.has_been_ready() and stop_signals.empty():
         await asyncio.sleep(0.002)
-    methods.health.set(True)
+    methods.health.set(engines.are_known)
 
     if await stop_signals.get() != RETIRE:
         service.draining = True
         methods.health.set(False)
         await asyncio.sleep(lifecycle.drain_delay)
     worker_table.set_warm(worker, False)
+    engines.stop_watching()
     grace = lifecycle.drain_timeout
     await asyncio.gather(grpc_server.stop(grace), *(server.stop(grace) for server in http_servers))
+    await engines.close()
     heartbeat.cancel()
 
 
@@ -114,8 +121,8 @@ async def _start_grpc(plan: WorkerPlan, methods: Methods) -> Http2Server | Grpci
         return server
 
 
-def _start_http(plan: WorkerPlan, service: Service, listener: HttpListener) -> Acceptor:
-    connect = partial(HttpConnection, App(service, plan.token, listener.monitor_only))
+def _start_http(plan: WorkerPlan, service: Service, engines: Engines, listener: HttpListener) -> Acceptor:
+    connect = partial(HttpConnection, App(service, engines, plan.token, listener.monitor_only))
     tls = plan.tls.http1 if plan.tls and not listener.monitor_only else None
     share = _MONITOR_SHARE if listener.monitor_only else 1
     acceptor = Acceptor(service, connect, tls, plan.lifecycle.http_timeout, share)

@@ -66,6 +66,14 @@ class Metrics(Collector):
         self.reloads = _counter("tokend_reloads", "Reloads, by ok or failed.", {"result": ["ok", "failed"]})
         self.reload_failed = _gauge("tokend_reload_failed", "1 if the last reload failed: old files serve.")
         self.lost_log_lines = _counter("tokend_lost_log_lines", "Dropped: standard error was full.")
+        outcome = {"outcome": ["local", "forwarded", "checked", "mismatched"]}
+        self.upstream_requests = _counter(
+            "tokend_upstream_requests", "Bodies: local, forwarded, checked, mismatched.", model | outcome
+        )
+        self.upstream_up = _gauge("tokend_upstream_up", "1 while the engine answers.", model)
+        self.upstream_forwarding = _gauge(
+            "tokend_upstream_forwarding", "1 while all bodies are forwarded.", model
+        )
 
         self._families = [family for family in vars(self).values() if isinstance(family, Family)]
         for family in self._families:

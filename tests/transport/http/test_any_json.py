@@ -18,7 +18,7 @@ from tokend.text.prompts.renderers.harmony.harmony import Control
 from tokend.transport.http.routes import ROUTES
 
 COUNT = 300
-PATHS = [path for path, (method, _) in ROUTES.items() if method == "POST"]
+PATHS = [path for path, method in ROUTES.items() if method == "POST" and "derender" not in path]
 VALUES = [None, True, 0, -1, 1.5, 10**30, "", "x", "\ud800", [], [None], [[]], ["x"], [{}], {}, {"": {}}]
 # Names that the readers know, and that the generated requests seldom or never have.
 RARE = ["image", "image_url", "input_image", "source", "uuid", "width", "tokens", "namespace", "custom"]

@@ -13,7 +13,8 @@ from tokend.scheduling.service import Service
 from tokend.transport.compression import inflate
 from tokend.transport.credentials import BearerToken
 from tokend.transport.http.replies import TEXT, BadHttp, Reply, error_reply
-from tokend.transport.http.routes import ROUTES, Route
+from tokend.transport.http.routes import ROUTES, Route, routes_of
+from tokend.upstream.engines import Engines
 
 # The values of the metrics' method label.
 METHODS = tuple(ROUTES)
@@ -22,12 +23,14 @@ _CODINGS = {b"": False, b"identity": False, b"gzip": True, b"x-gzip": True, b"de
 
 
 class App:
-    def __init__(self, service: Service, token: BearerToken | None, monitor_only: bool) -> None:
-        self.service, self.token = service, token
-        routes = {} if monitor_only else ROUTES
-        self.routes = {(method.encode(), path): route for path, (method, route) in routes.items()}
-        self.routes |= {(b"HEAD", path): route for path, (method, route) in routes.items() if method == "GET"}
-        self._methods = {path: method for path, (method, _) in routes.items()}
+    def __init__(
+        self, service: Service, engines: Engines, token: BearerToken | None, monitor_only: bool
+    ) -> None:
+        self.service, self.token, self._engines = service, token, engines
+        routes = {} if monitor_only else routes_of(service, engines)
+        self.routes = {(ROUTES[path].encode(), path): route for path, route in routes.items()}
+        self.routes |= {(b"HEAD", path): route for path, route in routes.items() if ROUTES[path] == "GET"}
+        self._methods = {path: ROUTES[path] for path in routes}
         self._probes: dict[str, Callable[[], Reply]] = {
             "/metrics": lambda: Reply(service.metrics.render(), 200, CONTENT_TYPE_PLAIN_0_0_4.encode()),
             "/healthz": lambda: Reply(b"ok\n", 200, TEXT),
@@ -49,7 +52,8 @@ class App:
         return reply
 
     def _readiness(self) -> Reply:
-        return Reply(b"ready\n", 200, TEXT) if self.service.ready else Reply(b"not ready\n", 503, TEXT)
+        is_ready = self.service.ready and self._engines.are_known
+        return Reply(b"ready\n", 200, TEXT) if is_ready else Reply(b"not ready\n", 503, TEXT)
 
 
 class Exchange:

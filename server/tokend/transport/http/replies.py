@@ -8,9 +8,11 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from tokend.errors import BadField, InvalidInput, RequestError, UnknownModel
+from tokend.errors import BadField, InvalidInput, RequestError, UnknownModel, UnsupportedField
 from tokend.text.backends.ids_json import ids_to_json
 from tokend.text.tasks import Encoded, ImageSpan
+from tokend.upstream.engine_reply import EngineRefusal
+from tokend.upstream.paths import COUNT_TOKENS
 
 Header = tuple[bytes, bytes]
 
@@ -25,8 +27,7 @@ _ERROR_TYPES = {
     501: "NotImplementedError",
     503: "ServiceUnavailableError",
 }
-# The one route whose errors have Anthropic's shape.
-COUNT_TOKENS = "/v1/messages/count_tokens"
+# COUNT_TOKENS is the one route whose errors have Anthropic's shape.
 _ANTHROPIC_ERROR_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -96,7 +97,9 @@ def to_json_in_steps(value: object) -> bytes:
 def _parts(value: object) -> Iterator[bytes]:
     """What `to_json` gives, a little at a time."""
     if isinstance(value, msgspec.Struct):
-        value = {name: field for name, field in msgspec.structs.asdict(value).items() if field is not None}
+        value = {
+            name: field for name, field in msgspec.structs.asdict(value).items() if field is not msgspec.UNSET
+        }
     if isinstance(value, dict) and value:
         for index, (name, field) in enumerate(value.items()):
             yield (b"," if index else b"{") + to_json(name) + b":"
@@ -131,7 +134,9 @@ def json_features(images: list[ImageSpan]) -> dict[str, Any]:
         {"offset": image.offset, "length": image.length, "is_embed": _json_bools(image.is_embed)}
         for image in images
     ]
-    return {"mm_hashes": {"image": [image.hash for image in images]}, "mm_placeholders": {"image": spans}}
+    hashes = {"image": [image.hash for image in images]}
+    tensors = dict.fromkeys(("kwargs_data", "kwargs_refs", "mm_metadata"))
+    return {"mm_hashes": hashes, "mm_placeholders": {"image": spans}, **tensors}
 
 
 def _json_bools(packed: bytes | None) -> NDArray[np.bool_] | None:
@@ -139,13 +144,19 @@ def _json_bools(packed: bytes | None) -> NDArray[np.bool_] | None:
 
 
 def error_reply(error: RequestError, path: str = "") -> Reply:
+    if isinstance(error, EngineRefusal):
+        return Reply(error.reply.body, error.reply.status, error.reply.content_type)
     code = error.http_status if isinstance(error, BadHttp) else error.status.http_status
     if path == COUNT_TOKENS:
         kind = _ANTHROPIC_ERROR_TYPES.get(code, "invalid_request_error")
         body = to_json({"type": "error", "error": {"type": kind, "message": error.detail}})
     else:
         field = (
-            error.field if isinstance(error, BadField) else "model" if type(error) is UnknownModel else None
+            error.field
+            if isinstance(error, BadField | UnsupportedField)
+            else "model"
+            if type(error) is UnknownModel
+            else None
         )
         kind = _ERROR_TYPES.get(code, "BadRequestError")
         body = to_json({"error": {"message": error.detail, "type": kind, "param": field, "code": code}})

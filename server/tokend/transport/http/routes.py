@@ -1,147 +1,115 @@
 """vLLM's tokenizer routes. Each takes a request's body and gives its reply's, or raises."""
 
 import asyncio
-import random
 import time
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qs
 
-from msgspec import Raw, Struct
-
-from tokend.errors import checked
-from tokend.scheduling import render
+from tokend.errors import Unimplemented
 from tokend.scheduling.call import Call
-from tokend.scheduling.render import LARGE_BODY_BYTES, LARGE_REPLY_BYTES, reply_size
-from tokend.scheduling.service import Service
-from tokend.text.prompts.apis.detokenize import cleaned_up
-from tokend.text.prompts.apis.requests import (
-    PARSERS,
-    Body,
-    parse_count_tokens,
-    parse_detokenize,
-    parse_tokenize,
-)
+from tokend.scheduling.render import LARGE_BODY_BYTES
+from tokend.scheduling.service import ServedModel, Service
+from tokend.text.prompts.apis import requests
+from tokend.text.prompts.sampling.generation_fields import APIS
 from tokend.text.spec import Json
-from tokend.text.tasks import Encoded
-from tokend.transport.http.replies import (
-    COUNT_TOKENS,
-    json_features,
-    json_ids_of,
-    json_spans,
-    to_json,
-    to_json_in_steps,
-)
+from tokend.transport.http import body_routes
+from tokend.transport.http.body_routes import Answer
+from tokend.transport.http.replies import to_json
+from tokend.upstream.distrust import Sample
+from tokend.upstream.engine_reply import EngineRefusal
+from tokend.upstream.engines import Engines
+from tokend.upstream.forwarder import Forwarder
+from tokend.upstream.paths import COUNT_TOKENS, FINGERPRINT, RENDER
+from tokend.upstream.render_fingerprint import fingerprint_reply, renderer_name
 
 Route = Callable[[Service, Call, bytes], Coroutine[Any, Any, bytes]]
 
 _STARTED = int(time.time())
-_NO_SAMPLING_PARAMS = Raw(b"{}")
+_INPUT_TOKENS = "/v1/responses/input_tokens"
+_DERENDER = ("/v1/chat/completions/derender", "/v1/completions/derender")
+# Each path's method.
+ROUTES = {
+    **dict.fromkeys(
+        ("/tokenize", "/detokenize", *RENDER.values(), COUNT_TOKENS, _INPUT_TOKENS, *_DERENDER), "POST"
+    ),
+    **dict.fromkeys(("/tokenizer_info", "/v1/models", FINGERPRINT), "GET"),
+}
 
 
-class _Rendered(Struct, omit_defaults=True, gc=False):
-    request_id: str
-    model: str
-    token_ids: object
-    sampling_params: Raw
-    stream: bool
-    priority: int
-    token_offsets: object = None
-    cache_salt: str | None = None
-    features: Json | None = None
-    dropped_messages: int | None = None
+class _Count(NamedTuple):
+    """An engine may lack a route that counts, but it can render the same body."""
+
+    api: str
+    reply_of: Callable[[int], Json]
 
 
-def _render_route(api: str, id_prefix: str) -> Route:
-    parse = PARSERS[api]
+def _body_route(
+    engines: Engines, parse: requests.Parser[requests.Addressed], answer: Answer, count: _Count | None = None
+) -> Route:
+    forwarders = engines.forwarders
 
     async def route(service: Service, call: Call, data: bytes) -> bytes:
         body = parse(data, service.limits)
         if len(data) > LARGE_BODY_BYTES:
             await asyncio.sleep(0)
         served = service.select(call, body.model or "", body.fingerprint)
-        [result] = await render.submit(
-            service, call, served, body, served.chats.encoder.options(body), wants_json=True
-        )
-        prompts = render.prompts_of(result)
-        name = id_prefix + (call.request_id[:128] or body.request_id or f"{random.getrandbits(64):016x}")
-        reply: object
-        if len(prompts) > 1:
-            reply = [_rendered(f"{name}-{index}", call, body, each) for index, each in enumerate(prompts)]
-            size = sum(map(reply_size, prompts))
-        else:
-            reply, size = _rendered(name, call, body, prompts[0]), reply_size(prompts[0])
-            if api == "completions":
-                reply = [reply]
-        return to_json(reply) if size <= LARGE_REPLY_BYTES else await _write_large(service, reply, size)
+        if call.model in forwarders:
+            return await with_engine(service, call, served, body, data)
+        return await answer(service, call, served, body, data, False)
+
+    async def with_engine(
+        service: Service, call: Call, served: ServedModel, body: requests.Addressed, data: bytes
+    ) -> bytes:
+        forwarder = forwarders[call.model]
+        can_forward = not forwarder.is_only_local(body)
+        local = partial(answer, service, call, served, body, data, can_forward)
+        remote = partial(_ask_engine, forwarder, call, body.model, data, count) if can_forward else None
+        reply, is_local = await forwarder.answer(body, data, local, remote)
+        if is_local and can_forward and forwarder.wants_check(call.method, body):
+            if count:
+                request = forwarder.for_ids(data, body.model, count.api)
+                forwarder.check(Sample(RENDER[count.api], request, reply, is_whole=False))
+            else:
+                forwarder.check(
+                    Sample(call.method, forwarder.for_engine(data, body.model), reply, is_whole=True)
+                )
+        return reply
 
     return route
 
 
-def _rendered(request_id: str, call: Call, body: Body, encoded: Encoded) -> _Rendered:
-    return _Rendered(
-        request_id,
-        body.model or call.model,
-        json_ids_of(encoded),
-        _NO_SAMPLING_PARAMS,
-        body.stream or False,
-        body.priority or 0,
-        json_spans(encoded.offsets) if encoded.offsets else None,
-        body.cache_salt,
-        json_features(encoded.images) if encoded.images else None,
-        encoded.dropped_messages,
-    )
+async def _ask_engine(
+    forwarder: Forwarder, call: Call, model: str | None, data: bytes, count: _Count | None
+) -> bytes:
+    try:
+        return await forwarder.post(call, call.method, forwarder.for_engine(data, model))
+    except EngineRefusal as refusal:
+        if not count or refusal.reply.status not in (404, 405):
+            raise
+    [prompt] = await forwarder.prompts(call, RENDER[count.api], forwarder.for_ids(data, model, count.api))
+    return to_json(count.reply_of(prompt.count))
 
 
-def _dropped(encoded: Encoded) -> Json:
-    return {} if encoded.dropped_messages is None else {"dropped_messages": encoded.dropped_messages}
+def _model_in_query(call: Call) -> str:
+    return parse_qs(call.header(b":query")).get("model", [""])[-1]
 
 
-async def count_tokens(service: Service, call: Call, data: bytes) -> bytes:
-    body = parse_count_tokens(data, service.limits)
-    served = service.select(call, body.model or "", body.fingerprint)
-    [result] = await render.submit(service, call, served, body, served.chats.encoder.options(body))
-    [encoded] = render.prompts_of(result)
-    original = {"original_input_tokens": encoded.count}
-    return to_json({"input_tokens": encoded.count, "context_management": original, **_dropped(encoded)})
+async def render_fingerprint(engines: Engines, service: Service, call: Call, _: bytes) -> bytes:
+    model = service.select(call, _model_in_query(call)).model
+    profile = engines.profiles[model.name]
+    if profile.link and (profile.link.difference or profile.link.distrust):
+        return await engines.forwarders[model.name].post(call, FINGERPRINT, None)
+    if profile.manifest is None:
+        raise Unimplemented(
+            "the Hub cache lacks files that the digest covers; start once with the Hub in reach"
+        )
+    return to_json(fingerprint_reply(profile.manifest, renderer_name(model), profile.is_from_hub))
 
 
-async def tokenize(service: Service, call: Call, data: bytes) -> bytes:
-    body = parse_tokenize(data, service.limits)
-    if len(data) > LARGE_BODY_BYTES:
-        await asyncio.sleep(0)
-    served = service.select(call, body.model or "", body.fingerprint)
-    [result] = await render.submit(
-        service, call, served, body, served.chats.encoder.options(body), wants_json=True
-    )
-    encoded = result[0] if isinstance(result, list) else checked(result)
-    reply = {
-        "count": encoded.count,
-        "max_model_len": served.model.max_length,
-        "tokens": json_ids_of(encoded),
-        "token_strs": encoded.tokens,
-        **_dropped(encoded),
-    }
-    size = reply_size(encoded)
-    return to_json(reply) if size <= LARGE_REPLY_BYTES else await _write_large(service, reply, size)
-
-
-async def detokenize(service: Service, call: Call, data: bytes) -> bytes:
-    body = parse_detokenize(data, service.limits)
-    served = service.select(call, body.model or "", body.fingerprint)
-    text = await render.detokenize(service, call, served, body)
-
-    def reply() -> Json:
-        return {"prompt": cleaned_up(text.decode(), served.model)}
-
-    if len(text) > LARGE_REPLY_BYTES:
-        return await service.batcher.write_reply(lambda: to_json_in_steps(reply()), len(text))
-    return to_json(reply())
-
-
-async def tokenizer_info(service: Service, call: Call, data: bytes) -> bytes:
-    model = service.select(call, parse_qs(call.header(b":query")).get("model", [""])[-1]).model
+async def tokenizer_info(service: Service, call: Call, _: bytes) -> bytes:
+    model = service.select(call, _model_in_query(call)).model
     info = {
         "tokenizer_class": model.tokenizer_class,
         **dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token")),
@@ -154,7 +122,7 @@ async def tokenizer_info(service: Service, call: Call, data: bytes) -> bytes:
     return to_json(info)
 
 
-async def list_models(service: Service, call: Call, data: bytes) -> bytes:
+async def list_models(service: Service, call: Call, _: bytes) -> bytes:
     card = {"object": "model", "created": _STARTED, "owned_by": "tokend", "permission": []}
     cards = [
         {
@@ -170,19 +138,26 @@ async def list_models(service: Service, call: Call, data: bytes) -> bytes:
     return to_json({"object": "list", "data": cards})
 
 
-async def _write_large(service: Service, reply: object, size: int) -> bytes:
-    return await service.batcher.write_reply(partial(to_json_in_steps, reply), size)
-
-
-# Each path's method and route.
-ROUTES: dict[str, tuple[str, Route]] = {
-    "/tokenize": ("POST", tokenize),
-    "/detokenize": ("POST", detokenize),
-    "/tokenizer_info": ("GET", tokenizer_info),
-    "/v1/completions/render": ("POST", _render_route("completions", "cmpl-")),
-    "/v1/chat/completions/render": ("POST", _render_route("chat", "chatcmpl-")),
-    "/v1/messages/render": ("POST", _render_route("messages", "chatcmpl-")),
-    "/v1/responses/render": ("POST", _render_route("responses", "resp_")),
-    COUNT_TOKENS: ("POST", count_tokens),
-    "/v1/models": ("GET", list_models),
-}
+def routes_of(service: Service, engines: Engines) -> dict[str, Route]:
+    """By path, for each of ROUTES."""
+    with_body = partial(_body_route, engines)
+    counts = {
+        COUNT_TOKENS: (requests.parse_count_tokens, _Count("messages", body_routes.message_count)),
+        _INPUT_TOKENS: (requests.PARSERS["responses"], _Count("responses", body_routes.response_count)),
+    }
+    return {
+        "/tokenize": with_body(requests.parse_tokenize, body_routes.tokenize),
+        "/detokenize": with_body(requests.parse_detokenize, body_routes.detokenize),
+        **{
+            path: with_body(APIS[api][1], body_routes.rendering(api, service, engines))
+            for api, path in RENDER.items()
+        },
+        **{
+            path: with_body(parse, body_routes.counting(count.reply_of), count)
+            for path, (parse, count) in counts.items()
+        },
+        **dict.fromkeys(_DERENDER, with_body(requests.parser(requests.Addressed), body_routes.derender)),
+        "/tokenizer_info": tokenizer_info,
+        "/v1/models": list_models,
+        FINGERPRINT: partial(render_fingerprint, engines),
+    }

@@ -14,8 +14,6 @@ from tokend.transport.rpc.fields import in_parts
 from tokend.transport.rpc.stream import Channel, Stream
 from tokend_client.proto import wire_pb2 as wire
 
-# By the field that holds a tagged request, and then its answer.
-_METHODS = {"encode": unary.encode, "chat": unary.encode_chat, "render": unary.render}
 # Reading pauses at either bound, which is how a caller that does not read is slowed down. Request
 # bytes are left to the queue's bound: counted here, one long prompt would hold up the short ones.
 _MAX_UNANSWERED = 1024
@@ -39,8 +37,10 @@ class _Reply:
 
 
 class EncodeStream(Stream):
-    def __init__(self, service: Service, opening: Call, channel: Channel) -> None:
+    def __init__(self, render: unary.Handler, service: Service, opening: Call, channel: Channel) -> None:
         super().__init__(service, opening, channel)
+        # By the field that holds a tagged request, and then its answer.
+        self._methods = {"encode": unary.encode, "chat": unary.encode_chat, "render": render}
         self._calls: dict[int, Call] = {}
         self._replies: deque[_Reply] = deque()
         self._unsent_bytes = self._requests = 0
@@ -92,13 +92,13 @@ class EncodeStream(Stream):
             call.expire_after(timeout_ms / 1000)
         try:
             if kind is None:
-                raise InvalidInput(f"a tagged request is empty; set one of: {', '.join(_METHODS)}")
+                raise InvalidInput(f"a tagged request is empty; set one of: {', '.join(self._methods)}")
             data = getattr(tagged, kind)
             call.receive(len(data), is_whole=True)
         except RequestError as error:
             call.fail(error)
         else:
-            call.run(_METHODS[kind](self._service, call, data))
+            call.run(self._methods[kind](self._service, call, data))
 
     def _answer(self, tag: int, kind: str | None, outcome: bytes | RequestError) -> None:
         del self._calls[tag]

@@ -1,8 +1,8 @@
 """Every gRPC method, for whichever server moves their messages."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokend.errors import Draining
 from tokend.scheduling.bound import Bound, Holding
@@ -10,13 +10,14 @@ from tokend.scheduling.call import Call
 from tokend.scheduling.limits import KIB, MIB, Limits
 from tokend.scheduling.service import Service
 from tokend.transport.credentials import BearerToken
-from tokend.transport.rpc import unary
+from tokend.transport.rpc import forwarded_render, unary
 from tokend.transport.rpc.decode_stream import DecodeStream
 from tokend.transport.rpc.encode_stream import EncodeStream
 from tokend.transport.rpc.standard import HEALTH, REFLECTIONS, TOKENIZER, Health, HealthWatch, Reflection
 from tokend.transport.rpc.stream import Channel, Stream
+from tokend.upstream.engines import Engines
 
-UnaryHandler = Callable[[Service, Call, bytes], Coroutine[Any, Any, bytes]]
+UnaryHandler = unary.Handler
 StreamHandler = Callable[[Service, Call, Channel], Stream]
 
 _UNARY: dict[str, UnaryHandler] = {
@@ -29,9 +30,8 @@ _UNARY: dict[str, UnaryHandler] = {
     "GetInfo": unary.get_info,
     "GetVocabulary": unary.get_vocabulary,
 }
-_STREAMS: dict[str, StreamHandler] = {"EncodeStream": EncodeStream, "DecodeStream": DecodeStream}
 # The values of the metrics' method label.
-METHODS = (*_UNARY, *_STREAMS)
+METHODS = (*_UNARY, "EncodeStream", "DecodeStream")
 # Calls that are open at once, on one connection and on all of a worker's together.
 MAX_CALLS = 16384
 # Calls that need no token have room of their own: in all, on one connection, and in bytes.
@@ -56,12 +56,20 @@ def tokenless_bound() -> Bound:
 
 
 class Methods:
-    def __init__(self, service: Service, token: BearerToken | None) -> None:
+    def __init__(self, service: Service, engines: Engines, token: BearerToken | None) -> None:
         self.service, self.token = service, token
         self.health = health = Health()
+        render = partial(forwarded_render.render, engines) if engines.forwarders else unary.render
+        streams: dict[str, StreamHandler] = {
+            "EncodeStream": partial(EncodeStream, render),
+            "DecodeStream": DecodeStream,
+        }
         by_path = {
-            **{f"/{TOKENIZER}/{name}": Method(name, unary=run) for name, run in _UNARY.items()},
-            **{f"/{TOKENIZER}/{name}": Method(name, stream=run) for name, run in _STREAMS.items()},
+            **{
+                f"/{TOKENIZER}/{name}": Method(name, unary=run)
+                for name, run in (_UNARY | {"Render": render}).items()
+            },
+            **{f"/{TOKENIZER}/{name}": Method(name, stream=run) for name, run in streams.items()},
             f"/{HEALTH}/Check": Method("", unary=health.check),
             f"/{HEALTH}/Watch": Method("", stream=partial(HealthWatch, health)),
             **{f"/{name}/ServerReflectionInfo": Method("", stream=Reflection) for name in REFLECTIONS},

@@ -2,10 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
 from importlib.metadata import version
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tokend.errors import RequestError, checked
 from tokend.scheduling.call import Call
@@ -16,6 +16,7 @@ from tokend.transport.rpc import messages
 from tokend_client.proto import wire_pb2 as wire
 
 T = TypeVar("T")
+Handler = Callable[[Service, Call, bytes], Coroutine[Any, Any, bytes]]
 
 _VERSION = version("tokend")
 # A page is built on the event loop, so it is kept to a few milliseconds.
@@ -49,8 +50,11 @@ async def render(service: Service, call: Call, data: bytes) -> bytes:
     if len(data) > LARGE_BODY_BYTES:
         await asyncio.sleep(0)
     [result] = await submit(service, call, served, body, options, return_text)
-    prompts = prompts_of(result)
-    return await _write(service, partial(messages.render_reply, prompts), sum(map(reply_size, prompts)))
+    return await write_prompts(service, prompts_of(result))
+
+
+def write_prompts(service: Service, prompts: Sequence[Encoded]) -> Awaitable[bytes]:
+    return _write(service, partial(messages.render_reply, prompts), sum(map(reply_size, prompts)))
 
 
 async def encode_batch(service: Service, call: Call, data: bytes) -> bytes:
@@ -123,6 +127,7 @@ async def get_vocabulary(service: Service, call: Call, data: bytes) -> bytes:
             "prefix_ids": model.prefix_ids,
             "suffix_ids": model.suffix_ids,
             "chat_templates": model.chat_templates,
+            "template_args": model.render_settings.template_args,
         }
         reply.attributes_json = json.dumps(model.attributes | derived).encode()
     return reply.SerializeToString()

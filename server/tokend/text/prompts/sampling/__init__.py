@@ -1,0 +1,1 @@
+"""The rest of a render reply: what an engine needs, besides the ids, to run the request."""

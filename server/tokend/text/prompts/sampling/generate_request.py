@@ -1,0 +1,289 @@
+"""Writes a render reply: the request that vLLM's /inference/v1/generate takes."""
+
+import re
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, Raw, Struct, UnsetType
+
+from tokend.errors import BadField, Unimplemented
+from tokend.text.model import Model
+from tokend.text.prompts.apis.requests import Body, Responses
+from tokend.text.prompts.chat import Chat
+from tokend.text.prompts.sampling.generation_fields import (
+    APIS,
+    ChatGeneration,
+    CompletionGeneration,
+    Generation,
+    OpenAIGeneration,
+    StructuredOutputs,
+    read_generation,
+)
+from tokend.text.prompts.sampling.reasoning_parsers import REASONING_PARSERS, ReasoningState
+from tokend.text.prompts.sampling.reply_settings import ReplySettings, ToolUse
+from tokend.text.prompts.sampling.sampling_params import Sampling, sampling_of, structured_outputs
+from tokend.text.prompts.sampling.tool_parsers import hermes_grammar
+from tokend.text.spec import Json
+from tokend.text.tasks import Encoded
+
+# These are worked through on the event loop.
+_MOST_FIELD_BYTES = _MOST_GRAMMAR_BYTES = 256 << 10
+# Callers repeat their settings, so what follows from them is kept: this many, each of up to this size.
+_KEPT_PLANS, _KEPT_PLAN_BYTES = 256, 4096
+_STRICT = re.compile(rb'"strict"\s*:\s*true')
+_HAS_ITEMS = re.compile(rb"\[\s*[^]\s]")
+_to_json = msgspec.json.Encoder().encode
+
+
+class _ParseContext(Struct, gc=False):
+    tools: list[Json] | None
+    tool_choice: str | Json | None
+    parallel_tool_calls: bool | None
+    include_reasoning: bool
+    return_tokens_as_token_ids: bool | UnsetType
+    chat_template_kwargs: Json
+    history_tool_call_cnt: int
+
+
+class GenerateRequest(Struct, gc=False):
+    request_id: str
+    token_ids: object
+    model: str | None
+    stream: bool
+    cache_salt: str | None
+    priority: int
+    return_token_ids: bool | None
+    stream_options: Json | None
+    kv_transfer_params: Json | None
+    ec_transfer_params: Json | None
+    token_offsets: object = None
+    features: Json | None = None
+    content_parts: None = None
+    # An engine refuses a request without it.
+    sampling_params: Raw | UnsetType = UNSET
+    reasoning_ended: bool | None = None
+    reasoning_parser_kwargs: Json | None = None
+    return_prompt_features: bool = False
+    output_mode: str = "tokens"
+    parse_context: _ParseContext | None = None
+    # tokend's own.
+    dropped_messages: int | UnsetType = UNSET
+
+
+class Plan:
+    """What follows from a request's generation fields alone."""
+
+    def __init__(self, given: Generation, sampling: Sampling, size: int = 0) -> None:
+        # `size` is that of the fields, as JSON.
+        self.given, self.sampling, self.size = given, sampling, size
+        # The fields of a GenerateRequest from `stream` on.
+        self.repeated: tuple[Any, ...] = (
+            bool(given.stream),
+            given.cache_salt,
+            given.priority if isinstance(given, OpenAIGeneration) else 0,
+            given.return_token_ids if isinstance(given, CompletionGeneration) else None,
+            sampling.stream_options,
+            sampling.kv_transfer_params,
+            sampling.ec_transfer_params,
+        )
+        chat = given if isinstance(given, ChatGeneration) else ChatGeneration()
+        self.include_reasoning = chat.include_reasoning
+        self.ids_as_tokens = (
+            UNSET if chat.return_tokens_as_token_ids is None else chat.return_tokens_as_token_ids
+        )
+        payload = given.mm_payload or ("none" if given.return_mm_kwargs is False else "tensors")
+        self.wants_pixels = payload != "none"
+        # By the use of tools: the parameters as JSON, without the closing brace.
+        self.written: dict[ToolUse | None, bytes] = {}
+
+
+class _Transfer(Struct, gc=False):
+    kv_transfer_params: Raw
+
+
+class ReplyWriter:
+    """For one model and one API. Not thread-safe."""
+
+    def __init__(self, api: str, model: Model, settings: ReplySettings, is_harmony: bool) -> None:
+        self._kind, self._api, self._model, self._settings = APIS[api][0], api, model, settings
+        self._is_harmony = is_harmony
+        self._fields_of = attrgetter(*self._kind.__struct_fields__)
+        self._plans: dict[bytes, Plan] = {}
+        rule = REASONING_PARSERS.get(settings.reasoning_parser or "")
+        self._reasoning = ReasoningState(rule, model) if rule else None
+
+    def plan(self, body: Body, data: bytes) -> Plan:
+        """`body` was parsed from `data` by this API's parser in APIS. Raises BadField."""
+        values = self._fields_of(body)
+        has_transfer = getattr(body, "kv_transfer_params", None).__class__ not in (Raw, type(None))
+        if not has_transfer and (plan := self._plans.get(key := _to_json(values))):
+            return plan
+        named = dict(zip(self._kind.__struct_fields__, values, strict=True))
+        if has_transfer:  # The body kept only a part of it.
+            named["kv_transfer_params"] = msgspec.json.decode(
+                data.lstrip(b"\xef\xbb\xbf"), type=_Transfer
+            ).kv_transfer_params
+            key = _to_json(list(named.values()))
+        if len(key) > _MOST_FIELD_BYTES:
+            return Plan(self._kind(), Sampling({}, gap=f"its parameters are over {_MOST_FIELD_BYTES} bytes"))
+        given = read_generation(self._kind, named)
+        plan = Plan(given, sampling_of(given, self._settings.defaults or {}), len(key))
+        if self._settings.defaults is None:
+            plan.sampling.gap = "the model's generation_config.json is not at hand"
+        if len(key) <= _KEPT_PLAN_BYTES and not has_transfer:
+            if len(self._plans) >= _KEPT_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
+        return plan
+
+    def complete(self, reply: GenerateRequest, plan: Plan, body: Body, data: bytes, prompt: Encoded) -> None:
+        """Raises BadField, or Unimplemented and then leaves `sampling_params` out."""
+        sampling, chat, use, grammar = plan.sampling, prompt.chat, None, None
+        if sampling.gap:
+            raise _gap(sampling.gap)
+        if isinstance(body, Responses):
+            assert chat is not None
+            use = _use_in_response(sampling, body, data)
+            self._add_reasoning(reply, self._template_args(chat), None)
+        elif chat is not None:
+            use, context = self._read_chat(plan, chat)
+            reply.parse_context, arguments = context, context.chat_template_kwargs
+            if self._is_harmony:
+                context.chat_template_kwargs = {}
+            if self._settings.reasoning_parser:
+                self._add_reasoning(reply, arguments, prompt.ids)
+            if use == "constrained" and self._settings.effects.writes_hermes_grammar:
+                if len(getattr(body, "tools", b"")) > _MOST_GRAMMAR_BYTES:
+                    raise _gap(f"its tools are over {_MOST_GRAMMAR_BYTES} bytes")
+                is_single = sampling.parallel_tool_calls is False
+                grammar = hermes_grammar(chat.tools or [], context.tool_choice or "auto", is_single)
+        if prompt.images and plan.wants_pixels:
+            raise _gap('it has images, and tokend makes no tensors; set mm_payload to "none"')
+        if grammar:
+            written = self._write_params(sampling, use, grammar)
+        else:
+            written = plan.written.get(use) or plan.written.setdefault(use, self._write_params(sampling, use))
+        limit = self._max_tokens(plan, prompt.count)
+        reply.sampling_params = Raw(
+            written + b"}" if limit is None else b'%b,"max_tokens":%d}' % (written, limit)
+        )
+
+    def _write_params(self, sampling: Sampling, use: ToolUse | None, grammar: str | None = None) -> bytes:
+        """`use` is None for a plain prompt, which no parser sees."""
+        params, effects = sampling.params, self._settings.effects
+        if use is not None:
+            if use not in effects.overrides:
+                raise _gap("the engine's parsers may change it")
+            if "structured_outputs" in params and (use == "constrained" or not effects.keeps_formats):
+                raise _gap("the engine's parsers may change its output format")
+            if use == "constrained" and effects.writes_hermes_grammar and not grammar:
+                raise _gap("the engine's tool parser gives it a grammar")
+            params = params | effects.overrides[use]
+        if grammar:
+            params["structured_outputs"] = structured_outputs(
+                StructuredOutputs(structural_tag=grammar), "tools"
+            )
+        return _to_json(params)[:-1]
+
+    def _max_tokens(self, plan: Plan, prompt_tokens: int) -> int | None:
+        """None leaves it to the engine."""
+        sampling, settings, length = plan.sampling, self._settings, self._model.max_length
+        limit = sampling.max_tokens or (settings.defaults or {}).get("max_tokens")
+        if length is not None:
+            if sampling.longest_prompt is not None:
+                prompt_tokens = min(prompt_tokens, sampling.longest_prompt)
+            if prompt_tokens >= length:
+                raise _gap("its prompt fills the context")
+            limit = min(limit or length, length - prompt_tokens)
+        if settings.most_tokens is not None:
+            limit = min(limit or settings.most_tokens, settings.most_tokens)
+        if limit is not None and limit < plan.given.min_tokens:
+            raise BadField("min_tokens", f"is over the {limit} ids that this request may generate; lower it")
+        return limit
+
+    def _read_chat(self, plan: Plan, chat: Chat) -> tuple[ToolUse, _ParseContext]:
+        sampling, tools, choice = plan.sampling, chat.tools, plan.sampling.tool_choice
+        use: ToolUse
+        if tools is None and (choice in (None, "none") or (choice == "auto" and self._api == "chat")):
+            is_unset = choice is None and self._api == "messages"
+            use, choice = ("unset", None) if is_unset else ("none", "none")
+        elif not tools and self._api == "messages":
+            raise _gap("it chooses among no tools")
+        elif not tools:
+            raise BadField("tool_choice", "needs tools; give some, or leave it out")
+        elif choice == "none":
+            use = "declined"
+        else:
+            choice = choice or "auto"
+            if isinstance(choice, dict) and choice["function"]["name"] not in (
+                each["function"]["name"] for each in tools
+            ):
+                if self._api == "messages":
+                    raise _gap("its tool_choice names no tool")
+                raise BadField("tool_choice", "names a function that is not in tools; add it there")
+            is_free = choice == "auto" and sampling.parallel_tool_calls is not False
+            use = (
+                "auto"
+                if is_free and not any(each["function"].get("strict") for each in tools)
+                else "constrained"
+            )
+        calls = 0
+        for message in chat.messages:
+            if "tool_calls" in message and message["role"] == "assistant":
+                calls += len(message["tool_calls"] or ())
+        return use, _ParseContext(
+            tools,
+            choice,
+            sampling.parallel_tool_calls,
+            plan.include_reasoning,
+            plan.ids_as_tokens,
+            self._template_args(chat),
+            calls,
+        )
+
+    def _template_args(self, chat: Chat) -> Json:
+        """As vLLM reports them to its parsers, which is before it drops any that the template may not get."""
+        arguments = chat.template_args | {
+            "add_generation_prompt": chat.add_generation_prompt,
+            "continue_final_message": chat.continue_final_message,
+        }
+        if chat.documents is not None:
+            arguments["documents"] = chat.documents
+        if (effort := chat.reasoning_effort) is not None:
+            arguments["reasoning_effort"] = effort
+            arguments.setdefault("enable_thinking", effort != "none")
+        if defaults := self._model.render_settings.template_args:
+            return defaults | {
+                name: value for name, value in arguments.items() if value not in (None, "auto")
+            }
+        return arguments
+
+    def _add_reasoning(self, reply: GenerateRequest, template_args: Json, ids: bytes | None) -> None:
+        if not self._settings.reasoning_parser:
+            return
+        if self._reasoning is None:
+            raise _gap("the engine's reasoning parser may change it")
+        reply.reasoning_parser_kwargs = {"chat_template_kwargs": template_args}
+        if ids is not None:
+            reply.reasoning_ended = self._reasoning.has_ended(ids, template_args)
+
+
+def _use_in_response(sampling: Sampling, body: Responses, data: bytes) -> ToolUse:
+    """From the bytes, since input items can add tools of many kinds. In doubt, it is a gap."""
+    is_declared = _HAS_ITEMS.match(body.tools) is not None
+    may_add_tools = b'"additional_tools"' in data or b'"tool_search_output"' in data
+    if isinstance(sampling.tool_choice, dict) or (may_add_tools and not is_declared):
+        raise _gap("only the engine can tell which tools it may call")
+    if not is_declared:
+        if sampling.tool_choice == "required":
+            raise BadField("tool_choice", "needs tools; give some, or leave it out")
+        return "none"
+    if sampling.tool_choice == "none":
+        return "declined"
+    is_free = sampling.tool_choice == "auto" and sampling.parallel_tool_calls is not False
+    return "auto" if is_free and not _STRICT.search(data if may_add_tools else body.tools) else "constrained"
+
+
+def _gap(reason: str) -> Unimplemented:
+    return Unimplemented(f"tokend cannot write this request's sampling_params, since {reason}")

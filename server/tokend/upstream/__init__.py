@@ -1,0 +1,1 @@
+"""The engine behind tokend: its settings, the requests forwarded to it, and the checks against it."""
