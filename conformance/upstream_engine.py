@@ -28,8 +28,10 @@ def relaunchable(address: str | None) -> Iterator[str]:
 
 
 def relaunch(address: str, folder: Path, flags: Sequence[str]) -> None:
+    # vLLM writes the reasoning parser into this flag's default, where the next launch would find it.
+    fresh = "--structured-outputs-config={}"
     with contextlib.closing(http.client.HTTPConnection(address, timeout=600)) as connection:
-        status, reply = post(connection, "/relaunch", ["--model", str(folder), *flags])
+        status, reply = post(connection, "/relaunch", ["--model", str(folder), fresh, *flags])
     if status != 200:
         raise RuntimeError(f"vLLM did not take {flags}: {reply}")
 

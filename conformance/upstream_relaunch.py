@@ -1,9 +1,9 @@
 """Loaded by vLLM's --middleware: starts its render server afresh with other arguments, in a second."""
 
 from collections.abc import Awaitable, Callable
+from importlib import import_module
 from typing import Any
 
-from starlette.responses import JSONResponse
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
@@ -24,4 +24,4 @@ async def relaunch(request: Any, call_next: Callable[[Any], Awaitable[Any]]) -> 
         structured_outputs_config=engine.create_structured_outputs_config(),
     )
     await init_render_app_state(config, request.app.state, arguments)
-    return JSONResponse({})
+    return import_module("starlette.responses").JSONResponse({})

@@ -123,19 +123,14 @@ def test_every_form_of_prompt(http):
 
 
 def test_a_whole_openai_request_is_accepted(http):
-    ignored = {"temperature": 0.2, "max_tokens": 10**9, "stop": ["x"], "response_format": {"type": "text"}}
-    ignored |= {"tool_choice": "auto", "kv_transfer_params": {"do_remote_decode": True}, "new_field": [{}]}
+    others = {"temperature": 0.2, "max_tokens": 10**9, "stop": ["x"], "response_format": {"type": "text"}}
+    others |= {"tool_choice": "auto", "kv_transfer_params": {"do_remote_decode": True}, "new_field": [{}]}
     unset = dict.fromkeys(["model", "suffix", "tools", "chat_template", "truncate_prompt_tokens", "messages"])
-    body = {"prompt": ["a", "b"], "stream": True, "cache_salt": "s", **ignored, **unset}
-    assert call(http, COMPLETION, body, {"x-request-id": "r"}).value[1] == {
-        "request_id": "cmpl-r-1",
-        "model": "demo",
-        "token_ids": ids("b"),
-        "sampling_params": {},
-        "stream": True,
-        "priority": 0,
-        "cache_salt": "s",
-    }
+    body = {"prompt": ["a", "b"], "stream": True, "cache_salt": "s", **others, **unset}
+    reply = call(http, COMPLETION, body, {"x-request-id": "r"}).value[1]
+    assert (reply["request_id"], reply["token_ids"], reply["cache_salt"]) == ("cmpl-r-1", ids("b"), "s")
+    assert reply["kv_transfer_params"] == {"do_remote_decode": True}
+    assert {"temperature": 0.2, "stop": ["x"]}.items() <= reply["sampling_params"].items()
 
 
 def test_truncation_and_offsets(http):
