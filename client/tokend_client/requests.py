@@ -43,6 +43,8 @@ class ChatOptions(RenderOptions, total=False):
     template_args: Json | None
     # The image processor's arguments, such as {"max_soft_tokens": 560}.
     mm_processor_kwargs: Json | None
+    # The server reuses its work on earlier chats only for requests with the same salt.
+    cache_salt: str | None
 
 
 _APIS = {
@@ -127,6 +129,7 @@ class Requests:
             continue_final_message=options.pop("continue_final_message", False),
             template_args_json=_json(options.pop("template_args", None), "template_args"),
             mm_processor_kwargs_json=_json(options.pop("mm_processor_kwargs", None), "mm_processor_kwargs"),
+            cache_salt=options.pop("cache_salt", None),
             escape_content=options.pop("escape_content", None),
             return_text=options.pop("return_text", False),
             fit_tokens=_fit_tokens(options.pop("fit_tokens", None)),

@@ -142,7 +142,7 @@ class ChatMessage(_message.Message):
     def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., json: _Optional[bytes] = ...) -> None: ...
 
 class EncodeChatRequest(_message.Message):
-    __slots__ = ("messages", "model", "options", "fingerprint", "tools_json", "add_generation_prompt", "continue_final_message", "template_args_json", "escape_content", "return_text", "mm_processor_kwargs_json", "fit_tokens")
+    __slots__ = ("messages", "model", "options", "fingerprint", "tools_json", "add_generation_prompt", "continue_final_message", "template_args_json", "escape_content", "return_text", "mm_processor_kwargs_json", "fit_tokens", "cache_salt")
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -155,6 +155,7 @@ class EncodeChatRequest(_message.Message):
     RETURN_TEXT_FIELD_NUMBER: _ClassVar[int]
     MM_PROCESSOR_KWARGS_JSON_FIELD_NUMBER: _ClassVar[int]
     FIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
     model: str
     options: EncodeOptions
@@ -167,7 +168,8 @@ class EncodeChatRequest(_message.Message):
     return_text: bool
     mm_processor_kwargs_json: bytes
     fit_tokens: int
-    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodeOptions, _Mapping]] = ..., fingerprint: _Optional[str] = ..., tools_json: _Optional[bytes] = ..., add_generation_prompt: bool = ..., continue_final_message: bool = ..., template_args_json: _Optional[bytes] = ..., escape_content: bool = ..., return_text: bool = ..., mm_processor_kwargs_json: _Optional[bytes] = ..., fit_tokens: _Optional[int] = ...) -> None: ...
+    cache_salt: str
+    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodeOptions, _Mapping]] = ..., fingerprint: _Optional[str] = ..., tools_json: _Optional[bytes] = ..., add_generation_prompt: bool = ..., continue_final_message: bool = ..., template_args_json: _Optional[bytes] = ..., escape_content: bool = ..., return_text: bool = ..., mm_processor_kwargs_json: _Optional[bytes] = ..., fit_tokens: _Optional[int] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class EncodeChatResponse(_message.Message):
     __slots__ = ("encoding", "text")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tokend.errors import InvalidInput, checked
 from tokend.text.backends.interface import Backend
+from tokend.text.refusals import NeedsEngine
 from tokend.text.spec import Json
 
 Ids = NDArray[np.uint32]
@@ -134,7 +135,7 @@ class ImageFamily(ABC):
 
     def _checked(self, kwargs: Json) -> Json:
         for name in kwargs.keys() - self.kwarg_types.keys():
-            raise InvalidInput(
+            raise NeedsEngine(
                 f"has {name[:40]!r}, which tokend does not implement for this model; "
                 f"remove it, or use only {', '.join(self.kwarg_types)}"
             )

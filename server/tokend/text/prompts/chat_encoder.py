@@ -30,7 +30,7 @@ from tokend.text.prompts.escaping.escaper import Escaper
 from tokend.text.prompts.fit import fit_request
 from tokend.text.prompts.images.chat_images import ChatImages
 from tokend.text.prompts.images.estimate import NO_IMAGES, Estimate, check_estimate, scan
-from tokend.text.prompts.renderer import Prompt, Renderer
+from tokend.text.prompts.renderer import Prompt
 from tokend.text.prompts.renderers.table import renderer_for
 from tokend.text.prompts.renderers.template.like_transformers import TemplateRenderer
 from tokend.text.prompts.request_limits import DEFAULT_LIMITS, RequestLimits
@@ -95,8 +95,7 @@ class ChatEncoder:
     def render(self, body: Body) -> str:
         """The prompt alone. Raises RequestError."""
         images = ChatImages(self._model, self._limits)
-        renderer, chat = self._read(body, images)
-        return renderer.render(chat, images, Budget(self._limits.max_render_bytes)).text.decode()
+        return self._render(body, images, Budget(self._limits.max_render_bytes))[1].text.decode()
 
     def memory_to_encode(self, size: int, options: EncodeOptions) -> int:
         """Peak bytes from parsing to the reply, for a request of this size that is rendered once."""
@@ -131,8 +130,7 @@ class ChatEncoder:
     def _encode(self, request: Request, options: EncodeOptions, threads: int, deadline: float = 0) -> Encoded:
         body, images = request.body, ChatImages(self._model, self._limits)
         budget = LoopBudget(self._loop_bytes, deadline) if deadline else Budget(self._limits.max_render_bytes)
-        renderer, chat = self._read(body, images)
-        prompt = renderer.render(chat, images, budget)
+        chat, prompt = self._render(body, images, budget)
         if prompt.pieces is not None or not prompt.takes_special_tokens:
             options = structs.replace(options, add_special_tokens=False)
         if prompt.pieces is not None:
@@ -155,21 +153,25 @@ class ChatEncoder:
         encoded.chat = chat
         return encoded
 
-    def _read(self, body: Body, images: ChatImages) -> tuple[Renderer, Chat]:
+    def _render(self, body: Body, images: ChatImages, budget: Budget) -> tuple[Chat, Prompt]:
+        if not isinstance(body, EncodeChat):
+            chat = self._read(body, images)
+            return chat, self.renderer.render(chat, images, budget)
+        limits = self._limits
+        images.kwargs = parsed_field(body.mm_processor_kwargs, "mm_processor_kwargs_json", dict, limits) or {}
+        chat = read_encode_chat(body, limits)
+        return chat, self.templates.render(chat, images, budget)
+
+    def _read(self, body: Body, images: ChatImages) -> Chat:
         renderer, limits = self.renderer, self._limits
-        if isinstance(body, EncodeChat):
-            images.kwargs = (
-                parsed_field(body.mm_processor_kwargs, "mm_processor_kwargs_json", dict, limits) or {}
-            )
-            return self.templates, read_encode_chat(body, limits)
         if isinstance(body, Messages):
-            return renderer, read_messages(body, renderer)
+            return read_messages(body, renderer)
         assert isinstance(body, (ChatCompletions, Responses))
         chat = read_responses(body, renderer) if isinstance(body, Responses) else read_chat(body, renderer)
         if (body.mm_processor_kwargs or body.media_io_kwargs) and not renderer.overlooks_options:
             images.kwargs = read_object(body.mm_processor_kwargs, "mm_processor_kwargs", limits)
             images.media_kwargs = read_object(body.media_io_kwargs, "media_io_kwargs", limits)
-        return renderer, chat
+        return chat
 
     def _ids_of_text(self, prompt: Prompt, escapes: bool, split: bool, threads: int) -> bytes:
         if not (escapes or prompt.kept_tokens):

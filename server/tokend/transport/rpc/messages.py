@@ -144,6 +144,7 @@ def read_chat(service: Service, call: Call, data: bytes) -> tuple[ServedModel, R
             service.limits.check("max_json_values", values, "a chat with {} JSON values or more")
     body = EncodeChat(
         messages=list(map(_message, request.messages)),
+        cache_salt=request.cache_salt,
         tools=request.tools_json,
         template_args=request.template_args_json,
         mm_processor_kwargs=request.mm_processor_kwargs_json,

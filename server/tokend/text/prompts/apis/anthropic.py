@@ -10,7 +10,6 @@ from msgspec import Struct, structs
 
 from tokend.errors import BadField
 from tokend.text.prompts.apis.large_fields import (
-    bad_value,
     check_length,
     convert,
     is_set,
@@ -21,6 +20,7 @@ from tokend.text.prompts.apis.requests import Messages
 from tokend.text.prompts.chat import BILLING_LINE, Chat, function_tool
 from tokend.text.prompts.images.parts import LocatedPart, is_data_url
 from tokend.text.prompts.renderer import Renderer
+from tokend.text.refusals import FieldNeedsEngine
 from tokend.text.spec import Json
 
 
@@ -177,7 +177,9 @@ def _image_part(block: _Block | _ResultBlock, where: str) -> Json:
     url = str(source.get("url")) if source.get("type") == "url" else f"data:;base64,{source.get('data', '')}"
     # vLLM reads no uuid in this API, so the hash needs the file.
     if not is_data_url(url):
-        raise bad_value(where, "is an image at a URL, and tokend fetches no URL; send it as base64")
+        raise FieldNeedsEngine(
+            "messages", "is an image at a URL, and tokend fetches no URL; send it as base64", where
+        )
     return LocatedPart({"type": "image_url", "image_url": url}, where)
 
 

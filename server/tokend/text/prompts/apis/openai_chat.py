@@ -9,6 +9,7 @@ from tokend.text.prompts.apis.large_fields import check_length, is_set, parse_fi
 from tokend.text.prompts.apis.requests import ChatCompletions, Tokenize
 from tokend.text.prompts.chat import Chat, function_tool
 from tokend.text.prompts.renderer import Renderer
+from tokend.text.refusals import FieldNeedsEngine
 from tokend.text.spec import Json
 
 
@@ -48,7 +49,9 @@ _MESSAGES, _TOOLS, _DOCUMENTS = list[_Message], list[_ChatTool] | None, list[Any
 def read_chat(body: ChatCompletions, renderer: Renderer) -> Chat:
     limits, is_tokenize = renderer.limits, type(body) is Tokenize
     if body.chat_template and is_set(body.chat_template) and not renderer.overlooks_options:
-        raise BadField("chat_template", "cannot come with a request; give it to the server's --chat-template")
+        raise FieldNeedsEngine(
+            "chat_template", "cannot come with a request; give it to the server's --chat-template"
+        )
     messages: list[Json] = parse_field(body.messages, "messages", _MESSAGES, limits)
     check_length(messages, "messages", limits)
     tools: list[_ChatTool] | None = parse_field(body.tools, "tools", _TOOLS, limits) if body.tools else None

@@ -17,6 +17,7 @@ from tokend.text.prompts.apis.large_fields import ABSENT, is_set
 from tokend.text.prompts.json_input import decode_json
 from tokend.text.prompts.renderer import Renderer
 from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.refusals import FieldNeedsEngine
 from tokend.text.tasks import EncodeOptions
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -114,7 +115,9 @@ class Completions(_Truncatable, gc=False):
             raise BadField("prompt", "is empty; send some text")
         if self.suffix or self.prompt_embeds:
             for name in filter(lambda name: is_set(getattr(self, name)), ("suffix", "prompt_embeds")):
-                raise BadField(name, "is not supported, since only the engine knows its ids; send it there")
+                raise FieldNeedsEngine(
+                    name, "is not supported, since only the engine knows its ids; send it there"
+                )
         _check_within_context(model, "max_tokens", self.max_tokens)
         # A request that only echoes its prompt may fill the context.
         return self._options(model, add_special_tokens=True, output_tokens=int(self.max_tokens != 0))
@@ -245,7 +248,9 @@ class Responses(Body, gc=False):
         renderer.check()
         for name in ("previous_response_id", "previous_input_messages", "conversation", "prompt"):
             if is_set(getattr(self, name)):
-                raise BadField(name, "stands for stored state, and tokend has none; put it all in input")
+                raise FieldNeedsEngine(
+                    name, "stands for stored state, and tokend has none; put it all in input"
+                )
         _check_within_context(model, "max_output_tokens", self.max_output_tokens)
         return EncodeOptions(
             # For this API alone vLLM adds them, even after a template that has written its own BOS.
@@ -258,7 +263,7 @@ class Responses(Body, gc=False):
 
 def _context_length(model: Model, field: str) -> int:
     if model.max_length is None:
-        raise BadField(
+        raise FieldNeedsEngine(
             field,
             "asks to fit the context length, which the model's configs do not state; "
             "start the server with --max-model-len",
@@ -298,7 +303,9 @@ def _refuse_chat_fields(body: Body) -> None:
 
 def _refuse_given_ids(transfer: _KvTransfer | None) -> None:
     if transfer and is_set(transfer.prompt_token_ids):
-        raise BadField("kv_transfer_params", "cannot hold prompt_token_ids in place of the chat; remove them")
+        raise FieldNeedsEngine(
+            "kv_transfer_params", "cannot hold prompt_token_ids in place of the chat; remove them"
+        )
 
 
 B = TypeVar("B", bound=Addressed, covariant=True)

@@ -21,6 +21,7 @@ from tokend.text.prompts.chat import Chat
 from tokend.text.prompts.images.parts import LocatedPart, is_image
 from tokend.text.prompts.renderer import Renderer
 from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.refusals import FieldNeedsEngine
 from tokend.text.spec import Json
 
 
@@ -86,7 +87,9 @@ def _read_input(body: Responses, limits: RequestLimits) -> ResponseInput:
         check_length(items, "input", limits)
     for index, item in enumerate(items):
         if item.type == "item_reference":
-            raise BadField("input", "is an item_reference, to stored state; send the item", f"input[{index}]")
+            raise FieldNeedsEngine(
+                "input", "is an item_reference, to stored state; send the item", f"input[{index}]"
+            )
         if item.type == "message" and item.role is None:
             raise BadField("input", "has neither a type nor a role; give it one", f"input[{index}]")
         for key, parts in (("content", item.content), ("output", item.output)):

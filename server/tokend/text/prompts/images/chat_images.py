@@ -9,11 +9,17 @@ that are left over stay as they are.
 import numpy as np
 from msgspec import structs
 
-from tokend.errors import BadField, InvalidInput, OverLimit, checked
+from tokend.errors import (
+    BadField,
+    InvalidInput,
+    OverLimit,
+    checked,
+)
 from tokend.text.image_family import Expansion, ImageFamily
 from tokend.text.model import Model
 from tokend.text.prompts.images.parts import LocatedPart
 from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.refusals import FieldNeedsEngine, NeedsEngine
 from tokend.text.spec import Json
 from tokend.text.tasks import Encoded, EncodeOptions, ImageSpan
 
@@ -99,12 +105,14 @@ class ChatImages:
     def _configured_family(self, where: str) -> ImageFamily:
         family = self._model.image_family
         if isinstance(family, str):
-            raise InvalidInput(
+            raise NeedsEngine(
                 f"{where} is an image, and images are not served for the model '{self._model.name}': {family}"
             )
         if self.media_kwargs.get("image"):
-            raise BadField("media_io_kwargs", "is not implemented for images; remove it")
+            raise FieldNeedsEngine("media_io_kwargs", "is not implemented for images; remove it")
         try:
             return family.with_kwargs(self.kwargs) if self.kwargs else family
+        except NeedsEngine as error:
+            raise FieldNeedsEngine("mm_processor_kwargs", str(error)) from None
         except InvalidInput as error:
             raise BadField("mm_processor_kwargs", str(error)) from None

@@ -9,6 +9,7 @@ from tokend.text.prompts.images.hashes import hash_of_file, hash_of_uuid
 from tokend.text.prompts.images.headers import read_header
 from tokend.text.prompts.images.parts import is_data_url
 from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.refusals import NeedsEngine
 from tokend.text.spec import Json
 
 _LONGEST_UUID = 1024
@@ -38,7 +39,7 @@ def read_image(part: Json, model: str, kwargs: Json, limits: RequestLimits) -> I
     else:
         width, height = part.get("width"), part.get("height")
         if not (type(width) is type(height) is int and width > 0 and height > 0 and uuid is not None):
-            raise InvalidInput(
+            raise NeedsEngine(
                 "is not in the request, and tokend fetches no URL and reads no path; send it as base64, "
                 'such as "image_url": {"url": "data:image/png;base64,..."}, or give the part a "width" and '
                 'a "height" in pixels, and a "uuid" for its hash'

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from tokend.errors import InvalidInput
+from tokend.text.refusals import NeedsEngine
 
 # Pillow warns of each flaw in a caller's metadata, which would fill the log.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -46,6 +47,7 @@ class Header(NamedTuple):
 
 
 def read_header(file: bytes) -> Header:
+    is_known = file.startswith((_JPEG, _PNG, _GIF, b"RIFF"))
     try:
         if file.startswith(_JPEG):
             file = _jpeg_header(file)
@@ -61,7 +63,9 @@ def read_header(file: bytes) -> Header:
     except Image.DecompressionBombError:
         raise InvalidInput("has more pixels than Pillow, and so vLLM, will open; scale it down") from None
     except Exception:  # Pillow raises many kinds.
-        raise InvalidInput("is damaged, or is not a PNG, JPEG, WebP or GIF file; save it as one") from None
+        # vLLM opens other formats too.
+        refusal = InvalidInput if is_known else NeedsEngine
+        raise refusal("is damaged, or is not a PNG, JPEG, WebP or GIF file; save it as one") from None
     return Header(*image.size, image.mode == "RGB" and "transparency" not in image.info)
 
 

@@ -8,6 +8,7 @@ from tokend.text.prompts.images.chat_images import ChatImages
 from tokend.text.prompts.images.parts import is_image
 from tokend.text.prompts.json_input import ArgumentsParser
 from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.refusals import NeedsEngine
 from tokend.text.spec import Json
 
 # The key that holds the text, by type of part.
@@ -125,8 +126,8 @@ def _string(part: Json, key: str, role: str) -> str:
     return value
 
 
-def refuse_media(where: str, kind: str) -> InvalidInput:
-    return InvalidInput(
+def refuse_media(where: str, kind: str) -> NeedsEngine:
+    return NeedsEngine(
         f"{where} has the type {kind[:40]!r}, which tokend cannot encode: the ids of audio, video or "
         "embeddings depend on the engine's processor, so send this chat to the engine"
     )

@@ -10,6 +10,7 @@ from tokend.text.prompts.apis.response_tools import as_functions
 from tokend.text.prompts.apis.responses import Item, ResponseInput
 from tokend.text.prompts.chat import LONGEST_NAME, Chat
 from tokend.text.prompts.json_output import dumps
+from tokend.text.refusals import FieldNeedsEngine
 from tokend.text.spec import Json
 
 Content = str | list[str | Json] | None
@@ -65,7 +66,9 @@ def of_input(given: ResponseInput) -> Dialogue:
     has_tools = any(tool.type not in (*_SERVER_TOOLS, "mcp") for tool in given.tools)
     for tool in given.tools if has_tools else ():
         if tool.type not in (*_SERVER_TOOLS, "function"):
-            raise BadField("tools", f"has the type {tool.type[:40]!r}, which Harmony lacks; send functions")
+            raise FieldNeedsEngine(
+                "tools", f"has the type {tool.type[:40]!r}, which Harmony lacks; send functions"
+            )
     names: dict[str | None, str | None] = {}
     turns = [turn for item in items for turn in _turns_of_item(item, names)]
     functions = [tool["function"] for tool in as_functions(given.tools)]
@@ -113,7 +116,9 @@ def _turns_of_item(item: Item, names: dict[str | None, str | None]) -> Iterator[
                 "input", "has a function_call_output before any call with its call_id; add the call"
             )
         case _:
-            raise BadField("input", f"has an item of the type {item.type}, which Harmony lacks; remove it")
+            raise FieldNeedsEngine(
+                "input", f"has an item of the type {item.type}, which Harmony lacks; remove it"
+            )
 
 
 def _is_lost(message: Json) -> bool:

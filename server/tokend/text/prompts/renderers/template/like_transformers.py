@@ -4,7 +4,6 @@ import logging
 from functools import partial
 from weakref import WeakKeyDictionary
 
-from tokend.errors import InvalidInput
 from tokend.text.model import Model
 from tokend.text.prompts.budget import Budget
 from tokend.text.prompts.chat import Chat
@@ -15,6 +14,7 @@ from tokend.text.prompts.renderers.template.jinja.sandbox import BrokenTemplate
 from tokend.text.prompts.renderers.template.provenance import TaggedTemplate
 from tokend.text.prompts.renderers.template.template import ChatTemplate
 from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.refusals import NeedsEngine
 from tokend.text.spec import Json
 
 logger = logging.getLogger(__name__)
@@ -44,10 +44,10 @@ class TemplateRenderer(Renderer):
             return found
         names = sorted(self.model.chat_templates)
         absent = f"has no default chat template, only {names}" if names else "has no chat template"
-        raise InvalidInput(
-            f"the model '{self.model.name}' {found or absent}; "
-            "send text instead, or start the server with --chat-template"
-        )
+        fix = "send text instead, or start the server with --chat-template"
+        if self.model.tokenizer_mode and not names:
+            fix = "call Render with a request body"
+        raise NeedsEngine(f"the model '{self.model.name}' {found or absent}; {fix}")
 
     def _write(self, template: ChatTemplate, chat: Chat, messages: list[Json], budget: Budget) -> Prompt:
         variables = template.variables(chat, messages)

@@ -16,6 +16,7 @@ from tokend.text.prompts.renderers.template.like_transformers import TemplateRen
 from tokend.text.prompts.renderers.template.template import ChatTemplate
 from tokend.text.prompts.renderers.vllm_messages import vllm_messages
 from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.refusals import FieldNeedsEngine
 from tokend.text.spec import Json
 
 # Template arguments with these names have no effect: the request's own fields, or the server, decide.
@@ -71,13 +72,15 @@ def template_arguments(chat: Chat, defaults: Json) -> Json:
     """The request's own, with those that its other fields imply, over the server's."""
     given = dict(chat.template_args)
     if given.get("chat_template") is not None:
-        raise BadField(
+        raise FieldNeedsEngine(
             "chat_template_kwargs", "cannot hold a chat_template; use the server's --chat-template"
         )
     if reserved := _SERVER_ARGUMENTS.intersection(given):
         raise BadField("chat_template_kwargs", f"cannot hold {min(reserved)}, which vLLM sets; remove it")
     if given.get("sanitize_control_tokens"):
-        raise BadField("chat_template_kwargs", "cannot turn sanitize_control_tokens on; use escape_content")
+        raise FieldNeedsEngine(
+            "chat_template_kwargs", "cannot turn sanitize_control_tokens on; use escape_content"
+        )
     if chat.documents is not None:
         given["documents"] = chat.documents
     if (effort := chat.reasoning_effort) is not None:
