@@ -77,3 +77,10 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} could not reload, and serves its old files. The log says why."
+
+      - alert: TokendDiffersFromEngine
+        expr: tokend_upstream_forwarding > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot match the engine of {{ $labels.model }}, and forwards every body. The log says why."

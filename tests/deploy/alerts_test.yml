@@ -111,3 +111,14 @@ tests:
       - expr: *firing
         eval_time: 12m
         exp_samples: [{ labels: '{alertname="TokendReloadFailed", job="a", instance="1"}', value: 1 }]
+
+  - name: a model stays forwarded, and following an engine's restart does not count
+    interval: 1m
+    input_series:
+      - *alive
+      - { series: 'tokend_upstream_forwarding{job="a", instance="1", model="m"}', values: 0x4 1x10 }
+      - { series: 'tokend_upstream_forwarding{job="a", instance="2", model="m"}', values: 0x8 1 0x5 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 9m
+        exp_samples: [{ labels: '{alertname="TokendDiffersFromEngine", job="a", instance="1", model="m"}', value: 1 }]

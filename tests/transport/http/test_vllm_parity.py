@@ -81,9 +81,9 @@ def sides(request, tmp_path_factory):
 
 
 def assert_alike(ours, theirs):
-    assert ours.keys() == theirs.keys() - {"reasoning_parser_kwargs", "reasoning_ended"}
-    for field in ours.keys() - {"request_id", "sampling_params"}:
-        assert ours[field] == theirs[field]
+    """The rest of a reply follows the Python server's, and tests/upstream compares it with that."""
+    for field in ("token_ids", "token_offsets", "model", "stream", "priority", "cache_salt"):
+        assert ours[field] == theirs.get(field)
 
 
 def test_prompts(sides):
