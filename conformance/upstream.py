@@ -5,7 +5,7 @@ share a model share one tokend, which has to follow the engine from one to the n
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 from random import Random
@@ -102,8 +102,7 @@ def _follow(server: Server, address: str, setup: EngineSetup) -> None:
 
 
 def _compare(setup: EngineSetup, server: Server, address: str, count: int) -> bool:
-    def cases(kind: str, make: object, number: int) -> list[Case]:
-        assert callable(make)
+    def cases(kind: str, make: Callable[[Random], Case], number: int) -> list[Case]:
         return [make(Random(f"{setup.name} {kind} {index}")) for index in range(number)]
 
     groups = {
@@ -117,7 +116,7 @@ def _compare(setup: EngineSetup, server: Server, address: str, count: int) -> bo
             Case(case.path, case.body | {"mm_payload": "none"}) if index % 2 else case
             for index, case in enumerate(with_images)
         ]
-    passes = fingerprint(server.http) == fingerprint(address)
+    passes: bool = fingerprint(server.http) == fingerprint(address)
     click.echo(f"{setup.name}: the fingerprints are {'the same' if passes else 'DIFFERENT'}")
     for kind, group in groups.items():
         before = server.metric("tokend_upstream_requests_total", outcome="forwarded")

@@ -88,14 +88,6 @@ class Unimplemented(RequestError):
     status = Status.UNIMPLEMENTED
 
 
-class UnsupportedField(Unimplemented):
-    """`field` and `where` are as in `BadField`."""
-
-    def __init__(self, field: str, fault: str, where: str = "") -> None:
-        super().__init__(f"{where or field} {fault}")
-        self.field = field
-
-
 class Cancelled(RequestError):
     status = Status.CANCELLED
 

@@ -1,4 +1,4 @@
-"""An engine on loopback. A tokend with vLLM's flags writes its replies, and a test may replace any of them."""
+"""An engine on loopback. A tokend with vLLM's flags writes its replies, and a test may replace any."""
 
 import http.client
 import json

@@ -149,7 +149,7 @@ def test_what_the_engine_would_overlook_is_never_forwarded(shared):
     with server.client() as client:
         pin = client.info().models[0].fingerprint
     for own in ({"escape_content": True}, {"fit_tokens": 50}, {"fingerprint": pin}):
-        error_of(call(server.http, CHAT, AUDIO | own), 501)
+        assert "audio" in error_of(call(server.http, CHAT, AUDIO | own))["message"]
     error_of(call(server.http, CHAT, b'{"messages": ['))
     error_of(call(server.http, CHAT, AUDIO | {"model": "absent"}), 404)
     assert not engine.seen
@@ -193,10 +193,10 @@ def test_a_slow_engine_holds_a_bounded_number_of_calls_and_no_caller_holds_all(s
 
 def test_a_mismatch_makes_every_worker_forward_until_its_cause_is_gone(folder, engine):
     def altered(request):
+        status, reply = engine.render(request)
         if b"SECRET" in request.data:
-            status, reply = engine.render(request)
             reply["token_ids"][2] += 1
-            return status, reply
+        return status, reply
 
     engine.intercept = altered
     with Server(folder, "--upstream", engine.url, *QUICK, workers=2) as server:

@@ -113,7 +113,7 @@ class Forwarder:
                     return True
         return self._sensitive is not None and self._sensitive.search(data) is not None
 
-    def for_engine(self, data: bytes, model: str | None, **fields: object) -> bytes:
+    def for_engine(self, data: bytes, model: str | None, /, **fields: object) -> bytes:
         """With these fields, and a model that the engine knows. Of a repeated key, the last counts."""
         if self._names and model and model not in self._names:
             fields["model"] = self._names[0]

@@ -44,6 +44,8 @@ def rendering(api: str, service: Service, engines: Engines) -> Answer:
         options = served.chats.encoder.options(body)
         [result] = await render.submit(service, call, served, body, options, wants_json=True)
         prompts = render.prompts_of(result)
+        if can_forward:
+            _check_parts(prompts[0])
         if prefix:
             given = call.request_id[:128] or (api != "messages" and body.request_id)
             name = prefix + (given or f"{random.getrandbits(64):016x}")
@@ -70,6 +72,14 @@ def rendering(api: str, service: Service, engines: Engines) -> Answer:
         return to_json(whole) if size <= LARGE_REPLY_BYTES else await _write_large(service, whole, size)
 
     return answer
+
+
+def _check_parts(prompt: Encoded) -> None:
+    """vLLM takes or refuses content that is a list of bare strings by rules that its other keys decide."""
+    for message in prompt.chat.messages if prompt.chat else ():
+        content = message.get("content")
+        if type(content) is list and content and type(content[0]) is str and dict not in map(type, content):
+            raise Unimplemented("only the engine can tell whether it takes a list of strings as content")
 
 
 def _add_details(reply: GenerateRequest, prompt: Encoded) -> None:
@@ -107,11 +117,15 @@ def _only_counting(options: EncodeOptions) -> EncodeOptions:
     )
 
 
-async def tokenize(service: Service, call: Call, served: ServedModel, body: Body, *_: object) -> bytes:
+async def tokenize(
+    service: Service, call: Call, served: ServedModel, body: Body, _: bytes, can_forward: bool
+) -> bytes:
     [result] = await render.submit(
         service, call, served, body, served.chats.encoder.options(body), wants_json=True
     )
     encoded = result[0] if isinstance(result, list) else checked(result)
+    if can_forward:
+        _check_parts(encoded)
     reply = {
         "count": encoded.count,
         "max_model_len": served.model.max_length,

@@ -8,8 +8,9 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from tokend.errors import BadField, InvalidInput, RequestError, UnknownModel, UnsupportedField
+from tokend.errors import BadField, InvalidInput, RequestError, UnknownModel
 from tokend.text.backends.ids_json import ids_to_json
+from tokend.text.refusals import FieldNeedsEngine
 from tokend.text.tasks import Encoded, ImageSpan
 from tokend.upstream.engine_reply import EngineRefusal
 from tokend.upstream.paths import COUNT_TOKENS
@@ -153,7 +154,7 @@ def error_reply(error: RequestError, path: str = "") -> Reply:
     else:
         field = (
             error.field
-            if isinstance(error, BadField | UnsupportedField)
+            if isinstance(error, BadField | FieldNeedsEngine)
             else "model"
             if type(error) is UnknownModel
             else None

@@ -139,25 +139,26 @@ class ReplyWriter:
 
     def complete(self, reply: GenerateRequest, plan: Plan, body: Body, data: bytes, prompt: Encoded) -> None:
         """Raises BadField, or Unimplemented and then leaves `sampling_params` out."""
-        sampling, chat, use, grammar = plan.sampling, prompt.chat, None, None
+        sampling, chat = plan.sampling, prompt.chat
+        use = tools = grammar = None
         if sampling.gap:
             raise _gap(sampling.gap)
         if isinstance(body, Responses):
             assert chat is not None
-            use = _use_in_response(sampling, body, data)
+            use, tools = _use_in_response(sampling, body, data, chat)
             self._add_reasoning(reply, self._template_args(chat), None)
         elif chat is not None:
             use, context = self._read_chat(plan, chat)
-            reply.parse_context, arguments = context, context.chat_template_kwargs
+            reply.parse_context, arguments, tools = context, context.chat_template_kwargs, chat.tools
             if self._is_harmony:
                 context.chat_template_kwargs = {}
             if self._settings.reasoning_parser:
                 self._add_reasoning(reply, arguments, prompt.ids)
-            if use == "constrained" and self._settings.effects.writes_hermes_grammar:
-                if len(getattr(body, "tools", b"")) > _MOST_GRAMMAR_BYTES:
-                    raise _gap(f"its tools are over {_MOST_GRAMMAR_BYTES} bytes")
-                is_single = sampling.parallel_tool_calls is False
-                grammar = hermes_grammar(chat.tools or [], context.tool_choice or "auto", is_single)
+        if tools and use == "constrained" and self._settings.effects.writes_hermes_grammar:
+            if len(getattr(body, "tools", b"")) > _MOST_GRAMMAR_BYTES:
+                raise _gap(f"its tools are over {_MOST_GRAMMAR_BYTES} bytes")
+            is_single = sampling.parallel_tool_calls is False
+            grammar = hermes_grammar(tools, sampling.tool_choice or "auto", is_single)
         if prompt.offsets and chat is not None and (self._is_harmony or self._model.tokenizer_mode):
             raise _gap("vLLM gives offsets only for a chat template")
         if prompt.images and plan.wants_pixels:
@@ -224,12 +225,7 @@ class ReplyWriter:
                 if self._api == "messages":
                     raise _gap("its tool_choice names no tool")
                 raise BadField("tool_choice", "names a function that is not in tools; add it there")
-            is_free = choice == "auto" and sampling.parallel_tool_calls is not False
-            use = (
-                "auto"
-                if is_free and not any(each["function"].get("strict") for each in tools)
-                else "constrained"
-            )
+            use = _use_of(tools, choice, sampling)
         calls = 0
         for message in chat.messages:
             if "tool_calls" in message and message["role"] == "assistant":
@@ -271,20 +267,30 @@ class ReplyWriter:
             reply.reasoning_ended = self._reasoning.has_ended(ids, template_args)
 
 
-def _use_in_response(sampling: Sampling, body: Responses, data: bytes) -> ToolUse:
-    """From the bytes, since input items can add tools of many kinds. In doubt, it is a gap."""
-    is_declared = _HAS_ITEMS.match(body.tools) is not None
-    may_add_tools = b'"additional_tools"' in data or b'"tool_search_output"' in data
-    if isinstance(sampling.tool_choice, dict) or (may_add_tools and not is_declared):
+def _use_in_response(
+    sampling: Sampling, body: Responses, data: bytes, chat: Chat
+) -> tuple[ToolUse, list[Json] | None]:
+    """And all the functions that it may call, if the chat shows them. Input items can add tools too."""
+    has_searched = b'"tool_search_output"' in data
+    may_add_tools = has_searched or b'"additional_tools"' in data
+    has_tools = bool(chat.tools or _HAS_ITEMS.match(body.tools))
+    if isinstance(sampling.tool_choice, dict) or (may_add_tools and not has_tools):
         raise _gap("only the engine can tell which tools it may call")
-    if not is_declared:
+    if not has_tools:
         if sampling.tool_choice == "required":
             raise BadField("tool_choice", "needs tools; give some, or leave it out")
-        return "none"
+        return "none", None
     if sampling.tool_choice == "none":
-        return "declined"
-    is_free = sampling.tool_choice == "auto" and sampling.parallel_tool_calls is not False
-    return "auto" if is_free and not _STRICT.search(data if may_add_tools else body.tools) else "constrained"
+        return "declined", None
+    if chat.tools and not has_searched:
+        return _use_of(chat.tools, sampling.tool_choice, sampling), chat.tools
+    is_strict = _STRICT.search(data if may_add_tools else body.tools)
+    return "constrained" if is_strict else _use_of([], sampling.tool_choice, sampling), None
+
+
+def _use_of(tools: list[Json], choice: object, sampling: Sampling) -> ToolUse:
+    is_free = choice == "auto" and sampling.parallel_tool_calls is not False
+    return "auto" if is_free and not any(tool["function"].get("strict") for tool in tools) else "constrained"
 
 
 def _gap(reason: str) -> Unimplemented:
