@@ -1,6 +1,6 @@
-"""Writes the Python code for the contract, and for its wire twin. With --check, only compares.
+"""Writes the Python code for the contract, and for its bytes-typed copy. With --check, only compares.
 
-The twin has the same bytes on the wire, but declares packed ids and long texts as `bytes`. So
+The copy has the same bytes on the wire, but declares packed ids and long texts as `bytes`. So
 Python moves them as buffers, and never builds an int for each id or a str that the engine does
 not need. Run this with `make proto`, which provides the oldest protoc that the client supports.
 """
@@ -13,29 +13,29 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 CONTRACT = "tokend/v1/tokenizer.proto"
-TWIN = "tokend/wire/wire.proto"
+COPY = "tokend/wire/wire.proto"
 OUTPUT = ROOT / "client" / "tokend_client" / "proto"
 
 
-def wire_twin(contract: str) -> str:
-    twin = contract.replace("package tokend.v1;", "package tokend.wire;")
-    twin = twin.replace("repeated fixed32 ", "bytes ").replace("string text = ", "bytes text = ")
-    twin = re.sub(r"string (\w*json) = ", r"bytes \1 = ", twin)
+def bytes_typed(contract: str) -> str:
+    copy = contract.replace("package tokend.v1;", "package tokend.wire;")
+    copy = copy.replace("repeated fixed32 ", "bytes ").replace("string text = ", "bytes text = ")
+    copy = re.sub(r"string (\w*json) = ", r"bytes \1 = ", copy)
     # A tagged request or answer stays serialized, so a stream and a unary call share their code.
-    twin = re.sub(r"\w+(?:Request|Response) (encode|chat|render) = ", r"bytes \1 = ", twin)
+    copy = re.sub(r"\w+(?:Request|Response) (encode|chat|render) = ", r"bytes \1 = ", copy)
     # The texts of a stream step are short, and wanted as str at both ends.
-    return re.sub(r"(message EncodeBatchRequest \{[^}]*?repeated )string", r"\1bytes", twin)
+    return re.sub(r"(message EncodeBatchRequest \{[^}]*?repeated )string", r"\1bytes", copy)
 
 
 def generate() -> dict[str, bytes]:
     protoc = importlib.import_module("grpc_tools.protoc")
     contract = (ROOT / "proto" / CONTRACT).read_text()
     with tempfile.TemporaryDirectory() as scratch:
-        for name, source in ((CONTRACT, contract), (TWIN, wire_twin(contract))):
+        for name, source in ((CONTRACT, contract), (COPY, bytes_typed(contract))):
             Path(scratch, name).parent.mkdir(parents=True)
             Path(scratch, name).write_text(source)
         if protoc.main(
-            ["protoc", f"-I{scratch}", f"--python_out={scratch}", f"--pyi_out={scratch}", CONTRACT, TWIN]
+            ["protoc", f"-I{scratch}", f"--python_out={scratch}", f"--pyi_out={scratch}", CONTRACT, COPY]
         ):
             sys.exit("protoc failed")
         return {path.name: path.read_bytes() for path in Path(scratch).rglob("*_pb2.py*")}
