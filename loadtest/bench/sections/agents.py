@@ -13,6 +13,7 @@ from loadtest.bench.models import TITLES
 from loadtest.bench.report import number, table, times
 from loadtest.bench.texts import KB, Fresh
 from loadtest.bench.turns import in_turns, timed
+from tokend.text.spec import Json
 from tokend.text.synth.agents import AGENT_BYTES, AgentApi, AgentChat, interleaved
 
 _MODELS = ("qwen3", "gemma4", "gptoss")
@@ -40,7 +41,11 @@ class _Workload:
     def _chat(self, size: int) -> AgentChat:
         return AgentChat(lambda length: self._fresh.take(length, 1)[0], next(self._seeds), size)
 
-    def _request(self, api: AgentApi, body: dict[str, object]) -> bytes:
+    def _request(self, api: AgentApi, body: Json) -> bytes:
+        if self._model == "tekken":  # Its version takes no text beside a tool call.
+            body["messages"] = [
+                each | {"content": None} if "tool_calls" in each else each for each in body["messages"]
+            ]
         return callers.http_request(_PATHS[api], self._model, **body)
 
 

@@ -94,9 +94,10 @@ def test_the_first_stop_to_complete_wins_and_none_of_it_is_sent(name):
         end = min(map(ids.index, stop_ids), default=len(ids))
         expected, stop = run(f.open(skip_special_tokens=skip), [ids[:end]]), [*ids, None][end]
         stops = random_stops(rng, expected)
-        if found := [(expected.find(s) + len(s), expected.find(s), s) for s in stops if s in expected]:
-            _, start, stop = min(found)
-            expected = expected[:start]
+        if found := [s for s in stops if s in expected]:
+            # Of those that end together, `min` gives the first listed, as vLLM does.
+            stop = min(found, key=lambda s: expected.find(s) + len(s))
+            expected = expected[: expected.find(stop)]
         sequence = f.open(skip_special_tokens=skip, stop_strings=stops, stop_ids=stop_ids)
         assert (run(sequence, chunks(rng, ids)), sequence.stop) == (expected, stop), (ids, stops, stop_ids)
 

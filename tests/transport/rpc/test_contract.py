@@ -134,7 +134,12 @@ def test_ids_may_come_in_any_valid_protobuf_form(demo_server):
             "INVALID_ARGUMENT",
             "Roles are system",
         ),
-        ("EncodeChat", pb.EncodeChatRequest(tools_json="{}"), "INVALID_ARGUMENT", "JSON array"),
+        (
+            "EncodeChat",
+            pb.EncodeChatRequest(messages=[{"role": "user"}], tools_json="{}"),
+            "INVALID_ARGUMENT",
+            "JSON array",
+        ),
     ],
     ids=range(11),
 )
