@@ -20,7 +20,7 @@ from typing import Any
 import click
 
 from conformance import engine
-from conformance.cases import Case, any_request, long_prompts
+from conformance.cases import Case, any_request, deepseek, long_prompts, mistral
 from conformance.claims import require, require_same, send
 from conformance.suites import BUILD, MissingModel, folder_of
 from harness.server import Server, wait_until
@@ -33,8 +33,10 @@ _CHAT = "/v1/chat/completions/render"
 _MIRROR = Path(__file__).parent / "templates" / "mirror_parts.jinja"
 _HEAVY = Case("/v1/completions/render", {"prompt": "Far too long. " * 9000, "truncate_prompt_tokens": 100})
 _MISMATCH = "is not vLLM's tokenizer"
+_INKLING_TOKENS = [f"message_{role}" for role in ("user", "model", "system", "tool")] + ["end_message"]
+_INKLING_TOKENS += [f"content_{kind}" for kind in ("text", "image", "thinking", "xml", "invoke_tool_json")]
+_INKLING_TOKENS += ["content_model_end_sampling"]
 _KINDS: dict[str, Callable[[Random], Case]] = {
-    "requests of every API": any_request,
     "long completions": long_prompts.long_completion,
     "long chats": long_prompts.long_chat,
     "long texts for /tokenize": long_prompts.long_tokenize,
@@ -51,6 +53,7 @@ class _Scenario:
     offloads_texts: bool = True
     # What vLLM's log must say, once.
     reason: str = ""
+    make_request: Callable[[Random], Case] = any_request
 
 
 _SCENARIOS = {
@@ -75,9 +78,18 @@ _SCENARIOS = {
         reason="differs on a probe (one message)",
     ),
     "gptoss": _Scenario("gptoss", {"tool_call_parser": "openai"}, offloads_chats=False, reason="for gpt-oss"),
-    "deepseek4": _Scenario("deepseek4", {"tool_call_parser": "deepseek_v4"}),
+    **{
+        f"deepseek{version}": _Scenario(
+            f"deepseek{version}", {"tool_call_parser": f"deepseek_v{version}"}, make_request=deepseek.request
+        )
+        for version in (32, 4, 41)
+    },
     "tekken": _Scenario(
-        "tekken", {"tool_call_parser": "mistral"}, offloads_texts=False, reason="for Mistral's tokenizer"
+        "tekken",
+        {"tool_call_parser": "mistral"},
+        offloads_texts=False,
+        reason="for Mistral's tokenizer",
+        make_request=mistral.Requests(3),
     ),
 }
 
@@ -160,9 +172,8 @@ def _generate(make: Callable[[Random], Case], seed: str, count: int) -> list[Cas
 
 
 def _check_scenario(vllm: _Vllm, scenario: _Scenario, count: int) -> None:
-    kinds = {
-        what: _generate(make, what, count if "API" in what else count // 4) for what, make in _KINDS.items()
-    }
+    kinds = {"requests of every API": _generate(scenario.make_request, "requests", count)}
+    kinds |= {what: _generate(make, what, count // 6) for what, make in _KINDS.items()}
     if scenario.model == "gemma4":
         kinds["long chats with images"] = _generate(long_prompts.long_image_chat, "images", count // 20)
     # Few tools and short results, to fit the context.
@@ -194,7 +205,11 @@ def _check_scenario(vllm: _Vllm, scenario: _Scenario, count: int) -> None:
 
 
 def _shortened(case: Case) -> Case:
-    messages = [message | {"content": message["content"][:30]} for message in case.body["messages"]]
+    messages = [
+        # Mistral's third format takes no text beside a call.
+        message | {"content": "" if "tool_calls" in message else message["content"][:30]}
+        for message in case.body["messages"]
+    ]
     return Case(case.path, {"messages": messages, "tools": case.body["tools"][:1], "cache_salt": "tenant"})
 
 
@@ -239,12 +254,16 @@ def _check_faults(vllm: _Vllm) -> None:
 
 def _check_own_renderer(vllm: _Vllm) -> None:
     """tokend has no renderer for this architecture."""
-    folder = shutil.copytree(folder_of("qwen3"), BUILD / "own-renderer", dirs_exist_ok=True)
-    config = json.loads((folder / "config.json").read_text()) | {"unlimited_ocr2": True}
-    (folder / "config.json").write_text(json.dumps(config))
+    folder = shutil.copytree(folder_of("demo"), BUILD / "own-renderer", dirs_exist_ok=True)
+    changes = {
+        "config.json": {"architectures": ["InklingForCausalLM"]},
+        "tokenizer_config.json": {"extra_special_tokens": [f"<|{name}|>" for name in _INKLING_TOKENS]},
+    }
+    for name, change in changes.items():
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change))
     cases, answers = _generate(any_request, "own", 40), []
     for mode in ("auto", "tokend"):
-        vllm.load(_Scenario("qwen3", {"model": str(folder)}), mode)
+        vllm.load(_Scenario("demo", {"model": str(folder)}), mode)
         answers.append(vllm.ask_all(cases))
     require_same("requests", cases, *answers)
     require(vllm.log().count("Nothing goes to tokend") == 1, "the log says once that nothing goes to tokend")

@@ -184,7 +184,8 @@ def _probes() -> Iterator[tuple[str, list[Json]]]:
     yield "a result without an id", [*loop[:3], _message("tool")]
     yield "malformed arguments", [user, *_calls(""), *_calls("{"), *_calls("[1]")]
     for chat, index in [(turns, 0), (turns, 1), (turns, 2), (loop, 3), ([_message("developer"), user], 0)]:
-        changes: list[Json] = [{"content": ""}, {"content": parts[:1]}, {"content": parts}, {"name": "find"}]
+        changes: list[Json] = [{"content": ""}, {"name": "find"}]
+        changes += [] if chat[index] is assistant else [{"content": parts[:1]}, {"content": parts}]
         for change in changes:
             name = f"the {chat[index]['role']}'s {next(iter(change))}"
             yield name, [*chat[:index], chat[index] | change, *chat[index + 1 :]]

@@ -4,7 +4,6 @@ A form that is missing here costs speed. One that is here, and not in chat_agree
 """
 
 import json
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -86,7 +85,18 @@ def write_body(
     if tools:  # msgspec would write a NaN as null.
         body["tools"] = msgspec.Raw(json.dumps(tools, allow_nan=False, ensure_ascii=False).encode())
     body |= {key: arguments.pop(key, False) for key in ("add_generation_prompt", "continue_final_message")}
-    return msgspec.json.encode(body | {"chat_template_kwargs": arguments, "cache_salt": salt})
+    effort = arguments.get("reasoning_effort")
+    if effort and arguments == {"reasoning_effort": effort, "enable_thinking": effort != "none"}:
+        body["reasoning_effort"] = effort  # As it was sent. Mistral takes no template arguments.
+    elif arguments:
+        body["chat_template_kwargs"] = arguments
+    return msgspec.json.encode(body | {"cache_salt": salt})
+
+
+def has_long_call_ids(messages: list[Json]) -> bool:
+    """Of a chat that `read_chat` took. For Mistral, only some of vLLM's routes cut them to nine characters."""
+    ids = [call["id"] for message in messages for call in message.get("tool_calls") or ()]
+    return any(len(each) > 9 for each in [*ids, *(message.get("tool_call_id", "") for message in messages)])
 
 
 def _is_plain_message(message: Json) -> bool:
@@ -101,9 +111,7 @@ def _is_plain_message(message: Json) -> bool:
             is_plain = message["role"] == "assistant" and key != "name"
         elif key == "tool_calls":
             is_plain = type(value) is list and all(map(_is_plain_call, value))
-        elif key == "content":
-            if isinstance(value, Iterator):  # Pydantic's, which vLLM must be able to read again.
-                value = message[key] = list(value)
+        elif key == "content" and message["role"] != "assistant":  # vLLM can read its parts only once.
             is_plain = type(value) is list and bool(value) and all(map(_is_plain_part, value))
         else:
             is_plain = False

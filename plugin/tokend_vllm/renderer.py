@@ -12,7 +12,7 @@ from typing import Any
 from vllm.renderers import hf
 from vllm.renderers.params import ChatParams
 
-from tokend_vllm.chats import Chat, Json, Setup, read_chat
+from tokend_vllm.chats import Chat, Json, Setup, has_long_call_ids, read_chat
 from tokend_vllm.log import vllm_renders, vllm_tokenizes
 from tokend_vllm.offloader import Offloader
 from tokend_vllm.settings import Settings
@@ -59,11 +59,11 @@ class _Offloading(hf.BaseHfRenderer):  # type: ignore[misc]
             vllm_renders("that ask for offsets or an echo")
         elif params.chat_template != self.chat_template_config.chat_template:
             vllm_renders("that bring their own template")
-        elif params.response_format is not None and self.is_mistral_tokenizer:
-            vllm_renders("with a response_format, which Mistral's prompt can hold")
-        else:
-            chat = read_chat(messages, params, limits.add_special_tokens, salt)
-            return chat if chat and len(chat.body) >= self._settings.min_chars else None
+        elif chat := read_chat(messages, params, limits.add_special_tokens, salt):
+            if self.is_mistral_tokenizer and (params.response_format or has_long_call_ids(messages)):
+                vllm_renders("for Mistral that have a response_format, or tool call ids that are too long")
+            elif len(chat.body) >= self._settings.min_chars:
+                return chat
         return None
 
     def _tokenize_prompt(self, prompt: Any, params: Any) -> Any:

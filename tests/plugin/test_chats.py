@@ -59,6 +59,8 @@ def test_a_body_has_the_chat_its_arguments_and_its_salt():
         "chat_template_kwargs": {"enable_thinking": False},
         "cache_salt": "tenant",
     }
+    effort = json.loads(chat_of(USER, reasoning_effort="low", enable_thinking=True).body)
+    assert (effort["reasoning_effort"], effort.get("chat_template_kwargs")) == ("low", None)
     assert chat_of(USER, thinking=1).setup != chat_of(USER, thinking=True).setup
 
 
@@ -99,7 +101,7 @@ def test_tools_and_arguments_that_no_probe_resembles_stay_local(arguments):
     assert chat_of(USER, **arguments) is None
 
 
-def test_content_that_can_be_read_only_once_is_left_for_vllm():
+def test_content_that_can_be_read_only_once_is_left_unread():
     message = {"role": "assistant", "content": iter([PART, {"type": "refusal", "refusal": "No."}])}
     assert chat_of(USER, message) is None
     assert len(list(message["content"])) == 2
