@@ -94,7 +94,7 @@ def write_body(
 
 
 def has_long_call_ids(messages: list[Json]) -> bool:
-    """Of a chat that `read_chat` took. For Mistral, only some of vLLM's routes cut them to nine characters."""
+    """Of a chat that `read_chat` took. Only some of vLLM's routes cut them to Mistral's nine characters."""
     ids = [call["id"] for message in messages for call in message.get("tool_calls") or ()]
     return any(len(each) > 9 for each in [*ids, *(message.get("tool_call_id", "") for message in messages)])
 
