@@ -1,9 +1,9 @@
 """The renderer of each version: which switches it reads, and which of its text is the caller's."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
-from itertools import chain
+from io import BytesIO
 from typing import Any
 
 from tokend.errors import BadField, InvalidInput, Unimplemented
@@ -28,7 +28,7 @@ from tokend.text.spec import Json, steps_of
 
 _V4_EFFORTS = {"none": None, "minimal": "low", "low": "low", "medium": "low", "max": "max"}
 _V41_EFFORTS = {"low": 50, "high": 75, "xhigh": 75, "max": 100}
-_GROUNDING = frozenset(token.encode() for token in GROUNDING)
+_MOST_OWN_TOKENS = 250_000
 # DeepSeek's pre-tokenizer always splits between the two, so escaping cuts there at no cost in ids.
 _NATURAL_CUT = re.compile(r"[A-Za-z0-9][^\w\s]")
 
@@ -41,28 +41,37 @@ class _DeepSeekRenderer(OwnCodeRenderer):
         self._tokens = re.compile(longest_of(token.content for token in model.added_tokens).encode())
         super().__init__(model, limits)
 
-    def _prompt(self, written: Written, budget: Budget) -> tuple[Prompt, list[bytes]]:
-        """Also its pieces: the format's and the caller's, in turns."""
-        texts = list(chain.from_iterable(written))
-        budget.check_size(sum(map(len, texts)))
+    def _prompt(self, write: Callable[[], Written], budget: Budget) -> tuple[Prompt, BytesIO]:
+        """Also the caller's share of it."""
+        whole, callers = BytesIO(), BytesIO()
         try:
-            pieces = [text.encode() for text in texts]
+            for own, text in write():
+                whole.write(own.encode())
+                if text:
+                    whole.write(data := text.encode())
+                    callers.writelines((data, b"\0"))
+                    budget.check_size(whole.tell())
         except UnicodeEncodeError:
             raise InvalidInput(
                 "a tool call's arguments have a lone surrogate; send whole characters"
             ) from None
-        text = b"".join(pieces)
-        budget.check_size(len(text))
-        return Prompt(text, None, self._own_text, partial(self._own_tokens, pieces, _GROUNDING)), pieces
+        budget.check_size(whole.tell())
+        own_tokens = partial(self._own_tokens, write, GROUNDING)
+        return Prompt(whole.getvalue(), own_text=self._own_text, own_tokens=own_tokens), callers
 
-    def _own_tokens(self, pieces: list[bytes], left_out: Collection[bytes], escaper: Escaper) -> Spans:
+    def _own_tokens(self, write: Callable[[], Written], left_out: Collection[str], escaper: Escaper) -> Spans:
         spans: Spans = []
         start = 0
-        for own, callers in zip(pieces[::2], pieces[1::2], strict=True):
-            for token in self._tokens.finditer(own) if own not in left_out else ():
+        for own, text in write():
+            data = own.encode()
+            for token in self._tokens.finditer(data) if own not in left_out else ():
                 if token[0].decode() in escaper.controls:
                     spans.append((start + token.start(), start + token.end()))
-            start += len(own) + len(callers)
+            if len(spans) > _MOST_OWN_TOKENS:
+                raise InvalidInput(
+                    f"a chat that is escaped may have {_MOST_OWN_TOKENS} control tokens; send fewer"
+                )
+            start += len(data) + len(text.encode())
         return spans
 
 
@@ -72,7 +81,8 @@ class DeepSeekV32Renderer(_DeepSeekRenderer):
         if chat.tools:
             turns.insert(0, Turn("system", tools=schemas_of(chat.tools)))
         thinks = _thinks(chat.template_args, by_default=False)
-        return self._prompt(write_v32(turns, thinks, chat.add_generation_prompt, _continues(chat)), budget)[0]
+        write = partial(write_v32, turns, thinks, chat.add_generation_prompt, _continues(chat))
+        return self._prompt(write, budget)[0]
 
 
 class DeepSeekV4Renderer(_DeepSeekRenderer):
@@ -82,8 +92,10 @@ class DeepSeekV4Renderer(_DeepSeekRenderer):
         if _thinks(arguments, by_default=True):
             asked = arguments.get("reasoning_effort")
             effort = _V4_EFFORTS.get(asked, "high") if isinstance(asked, str) else "high"
-        written = write_v4(with_tools(turns, schemas_of(chat.tools)), effort, _drops_reasoning(arguments))
-        return self._prompt(written, budget)[0]
+        write = partial(
+            write_v4, with_tools(turns, schemas_of(chat.tools)), effort, _drops_reasoning(arguments)
+        )
+        return self._prompt(write, budget)[0]
 
 
 class DeepSeekV41Renderer(_DeepSeekRenderer):
@@ -103,23 +115,24 @@ class DeepSeekV41Renderer(_DeepSeekRenderer):
         turns = v41_turns(chat.messages, chat.tools, ArgumentsParser(self.limits))
         arguments = chat.template_args
         effort = _v41_effort(arguments.get("reasoning_effort"))
-        written = write_v41(
+        write = partial(
+            write_v41,
             turns,
             effort if _thinks(arguments, by_default=True) else None,
             _drops_reasoning(arguments),
             chat.add_generation_prompt,
             _continues(chat),
         )
-        prompt, pieces = self._prompt(written, budget)
+        prompt, callers = self._prompt(write, budget)
         prompt.takes_special_tokens = False
-        if self._escaper.cuts(b"\0".join(pieces[1::2]), []):
+        if self._escaper.cuts(callers.getvalue(), []):
             budget.check_time()
             if not self._escapes_exactly:
                 raise Unimplemented(
                     "the chat's text has an added token, which tokend cannot spell out as vLLM does with "
                     "this tokenizer.json; send this chat to the engine"
                 )
-            prompt.kept_tokens = partial(self._own_tokens, pieces, ())
+            prompt.kept_tokens = partial(self._own_tokens, write, ())
         return prompt
 
 

@@ -4,9 +4,12 @@ from typing import Any
 
 from tokend.errors import InvalidInput, Unimplemented
 from tokend.text.prompts.json_output import dumps, is_large
+from tokend.text.spec import Json
 
 # It parses and prints JSON in single calls, which hold the GIL.
 MAX_JSON_CHARS = 512 << 10
+# It makes an object of each part and each call, and validates a message's in a single call.
+MAX_PARTS = 16384
 # It compiles a schema's patterns, and five characters can take milliseconds.
 MAX_PATTERN_CHARS = 8 << 10
 # It compares each of these names with every other, if some are not strings.
@@ -18,6 +21,15 @@ def check_json_size(size: int, what: str) -> None:
         raise Unimplemented(
             f"tokend takes {what} of up to {MAX_JSON_CHARS} characters for Mistral, and got {size}; "
             "send less, or send it to the engine"
+        )
+
+
+def check_parts(messages: list[Json]) -> None:
+    lists = (message.get(key) for message in messages for key in ("content", "tool_calls"))
+    if (count := sum(len(each) for each in lists if isinstance(each, list))) > MAX_PARTS:
+        raise Unimplemented(
+            f"tokend takes up to {MAX_PARTS} parts and tool calls for Mistral, and got {count}; "
+            "send fewer, or send this chat to the engine"
         )
 
 

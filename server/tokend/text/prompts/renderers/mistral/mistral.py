@@ -12,7 +12,7 @@ from tokend.text.prompts.images.parts import is_image
 from tokend.text.prompts.json_input import ArgumentsParser
 from tokend.text.prompts.json_output import dumps
 from tokend.text.prompts.renderer import Prompt
-from tokend.text.prompts.renderers.mistral.bounds import check_json_size, check_schemas
+from tokend.text.prompts.renderers.mistral.bounds import check_json_size, check_parts, check_schemas
 from tokend.text.prompts.renderers.own_code import OwnCodeRenderer
 from tokend.text.prompts.renderers.validation_faults import refuse_counted_calls, refuse_empty_lists
 from tokend.text.prompts.renderers.vllm_messages import with_parsed_arguments
@@ -52,6 +52,7 @@ class MistralRenderer(OwnCodeRenderer):
         refuse_counted_calls(chat)
         if self._version >= 11:
             refuse_empty_lists(chat)
+        check_parts(chat.messages)
         check_schemas(chat.tools, "tools")
         parser = ArgumentsParser(self.limits)
         messages = [self._message(message, is_completion, parser) for message in chat.messages]
