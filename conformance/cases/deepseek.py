@@ -31,6 +31,9 @@ def request(random: Random) -> Case:
         body["chat_template_kwargs"] = body.get("chat_template_kwargs", {}) | switches
     if "/chat/" in path or path == "/tokenize":
         body["messages"] = [message | _own_keys(random) for message in body["messages"]]
+        if chance(random, 0.1):
+            reminder = {"role": "latest_reminder", "content": values.text(random)}
+            body["messages"].insert(random.randint(0, len(body["messages"])), reminder)
     return Case(path, body)
 
 

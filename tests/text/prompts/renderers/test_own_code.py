@@ -217,7 +217,8 @@ def test_naming_a_large_tool_many_times_stays_within_the_limit(server):
 
 
 def test_without_the_extra_mistral_has_prompts_but_no_chats(tmp_path):
-    hidden = "import sys, runpy; sys.modules['mistral_common'] = None; runpy.run_module('tokend', run_name='__main__')"
+    hidden = "import sys, runpy; sys.modules['mistral_common'] = None; "
+    hidden += "runpy.run_module('tokend', run_name='__main__')"
     with Server(tekken_folder(tmp_path), command=[sys.executable, "-c", hidden]) as server:
         assert post(server.http, "/tokenize", prompt="Hello")["tokens"] == [1, 359]
         reply = call(server.http, CHAT, {"messages": HI})
