@@ -198,12 +198,16 @@ def test_a_mismatch_makes_every_worker_forward_until_its_cause_is_gone(folder, e
             reply["token_ids"][2] += 1
         return status, reply
 
-    engine.intercept = altered
     with Server(folder, "--upstream", engine.url, *QUICK, workers=2) as server:
-        post(server.http, CHAT, **chat("agreed"))
+        post(server.http, "/v1/messages/render", **chat("agreed", max_tokens=9))
         wait_until(lambda: count(server, "checked") == 1)
+        assert engine.requests_with("agreed")[0].body["model"] == "served"
+        engine.intercept = answering("faulty", 400, {})
+        post(server.http, "/tokenize", prompt="faulty")
+        wait_until(lambda: count(server, "refused") == 1)
         assert count(server, "mismatched") == 0
 
+        engine.intercept = altered
         post(server.http, CHAT, **chat("SECRET"))
         [line] = wait_until(lambda: server.logged("the engine's answer differs"))
         assert line["differences"] == ["token_ids[2]"] and "SECRET" not in server.output
@@ -212,12 +216,12 @@ def test_a_mismatch_makes_every_worker_forward_until_its_cause_is_gone(folder, e
         assert server.reload()
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda _: post(server.http, CHAT, **chat("later")), range(12)))
-        assert len(engine.requests_with("later")) == 12 and count(server, "local") == 2
+        assert len(engine.requests_with("later")) == 12 and count(server, "local") == 3
 
         engine.intercept = lambda request: None
         wait_until(lambda: server.logged("the engine now agrees"))
         post(server.http, CHAT, **chat("Hi"))
-        assert (count(server, "local"), count(server, "mismatched")) == (3, 1)
+        assert (count(server, "local"), count(server, "mismatched")) == (4, 1)
 
 
 def test_it_waits_for_its_engine_and_follows_a_restart_under_load(folder, engine, renderer, tmp_path):

@@ -66,9 +66,11 @@ class Metrics(Collector):
         self.reloads = _counter("tokend_reloads", "Reloads, by ok or failed.", {"result": ["ok", "failed"]})
         self.reload_failed = _gauge("tokend_reload_failed", "1 if the last reload failed: old files serve.")
         self.lost_log_lines = _counter("tokend_lost_log_lines", "Dropped: standard error was full.")
-        outcome = {"outcome": ["local", "forwarded", "checked", "mismatched"]}
+        outcome = {"outcome": ["local", "forwarded", "checked", "mismatched", "refused"]}
         self.upstream_requests = _counter(
-            "tokend_upstream_requests", "Bodies: local, forwarded, checked, mismatched.", model | outcome
+            "tokend_upstream_requests",
+            "Bodies: local, forwarded; checked, mismatched, refused.",
+            model | outcome,
         )
         self.upstream_up = _gauge("tokend_upstream_up", "1 while the engine answers.", model)
         self.upstream_forwarding = _gauge(

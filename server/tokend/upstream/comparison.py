@@ -6,22 +6,17 @@ import msgspec
 
 from tokend.text.spec import Json
 from tokend.upstream.distrust import Sample
-from tokend.upstream.engine_reply import EngineReply
 
 # The id is random, and the model's name may have been replaced with one that the engine knows.
 _IGNORED = ("request_id", "model")
 # The keys of any other object may be a caller's text.
 _OPENED = ("sampling_params", "parse_context", "features")
 _OF_IDS = {"token_ids", "input_tokens"}
-_REFUSALS = (400, 404, 422)
 
 
-def differences(sample: Sample, reply: EngineReply) -> list[str] | None:
-    """None if the reply shows nothing, as when the engine is overloaded."""
-    if reply.status != 200:
-        return [f"status {reply.status}"] if sample.is_whole and reply.status in _REFUSALS else None
+def differences(sample: Sample, reply: bytes) -> list[str]:
     try:
-        ours, theirs = _prompts(sample.reply), _prompts(reply.body)
+        ours, theirs = _prompts(sample.reply), _prompts(reply)
     except (msgspec.DecodeError, RecursionError):
         return ["the form of the reply"]
     if len(ours) != len(theirs):

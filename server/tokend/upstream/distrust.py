@@ -19,7 +19,7 @@ class Sample(Struct, array_like=True):
     path: str
     request: bytes
     reply: bytes
-    # Otherwise `reply` has only ids or counts, and the engine may refuse the rest of the request.
+    # Otherwise `reply` has only ids or counts.
     is_whole: bool
 
 

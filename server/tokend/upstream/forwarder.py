@@ -15,7 +15,7 @@ from tokend.errors import EngineUnavailable, Unimplemented
 from tokend.scheduling.call import Call
 from tokend.scheduling.service import Service
 from tokend.text.backends.interface import pack_ids
-from tokend.text.prompts.apis.requests import Addressed, Body, Completions
+from tokend.text.prompts.apis.requests import Addressed, Body, Completions, Messages
 from tokend.text.spec import Json
 from tokend.text.tasks import Encoded, ImageSpan
 from tokend.upstream.comparison import differences
@@ -35,8 +35,9 @@ _FIRST_CHECKS = 3
 _CHECKS_AT_ONCE = 4
 _PASSED_ON = (b"x-request-id", b"traceparent", b"tracestate")
 _HEADER_VALUE = re.compile(rb"[ -~]{1,512}")
-# The engine's policy decides whether it fetches a URL, so its refusal says nothing about tokend.
+# A check must not make the engine fetch anything.
 _MEDIA_URL = re.compile(rb'"(?:url|image_url)"\s*:\s*"(?!data:)')
+_REFUSALS = (400, 404, 422)
 _UNSET = (Raw(), Raw(b"null"), Raw(b"{}"))
 
 
@@ -68,9 +69,9 @@ class Forwarder:
         self._calls = Counter[Hashable]()
         self._checked = Counter[Hashable]()
         self._checks: set[asyncio.Task[None]] = set()
-        self._local, self._forwarded, self._compared, self._mismatched = (
+        self._local, self._forwarded, self._compared, self._mismatched, self._refused = (
             service.metrics.upstream_requests.series(service.worker, model, outcome)
-            for outcome in ("local", "forwarded", "checked", "mismatched")
+            for outcome in ("local", "forwarded", "checked", "mismatched", "refused")
         )
 
     def is_only_local(self, body: Addressed) -> bool:
@@ -113,21 +114,21 @@ class Forwarder:
                     return True
         return self._sensitive is not None and self._sensitive.search(data) is not None
 
-    def for_engine(self, data: bytes, model: str | None, /, **fields: object) -> bytes:
-        """With these fields, and a model that the engine knows. Of a repeated key, the last counts."""
-        if self._names and model and model not in self._names:
-            fields["model"] = self._names[0]
-        if not fields:
+    def for_engine(self, data: bytes, body: Addressed) -> bytes:
+        """The request, for a model that the engine knows. Anthropic's API must name one."""
+        if body.model in self._names or not (body.model or isinstance(body, Messages)):
             return data
-        end = data.rindex(b"}")
-        return b",".join((memoryview(data)[:end], msgspec.json.encode(fields)[1:]))
+        return _with_fields(data, {"model": self._name(body.model)})
 
     def for_ids(self, data: bytes, model: str | None, api: str) -> bytes:
         """The request as the render route of its API takes it, where only ids are wanted."""
-        fields: Json = {"mm_payload": "none", "model": model or self._model}
+        fields: Json = {"mm_payload": "none", "model": self._name(model)}
         if api == "messages" and self._link.settings:
             fields["max_tokens"] = self._link.settings.max_model_len
-        return self.for_engine(data, fields["model"], **fields)
+        return _with_fields(data, fields)
+
+    def _name(self, model: str | None) -> str | None:
+        return model if model in self._names else next(iter(self._names), None)
 
     async def post(self, call: Call, path: str, data: bytes | None) -> bytes:
         """Raises EngineRefusal or EngineUnavailable. One caller never holds more calls than it leaves."""
@@ -184,12 +185,17 @@ class Forwarder:
 
     async def _check(self, sample: Sample) -> None:
         try:
-            places = differences(sample, await self._client.call(sample.path, sample.request))
+            reply = await self._client.call(sample.path, sample.request)
         except EngineUnavailable:
             return
-        if places is None:
+        if reply.status != 200:
+            # No ids are wrong. If this counted as a mismatch, one faulty caller would slow all the others.
+            if reply.status in _REFUSALS:
+                self._refused.add()
+                about = {"model": self._model, "path": sample.path, "status": reply.status}
+                logger.warning("the engine refuses a request that tokend answered", extra=about)
             return
-        if places:
+        if places := differences(sample, reply.body):
             self._link.distrust.add_mismatch(self._row, sample)
             self._mismatched.add()
             logger.error(
@@ -197,6 +203,11 @@ class Forwarder:
                 extra={"model": self._model, "path": sample.path, "differences": places},
             )
         self._compared.add()
+
+
+def _with_fields(data: bytes, fields: Json) -> bytes:
+    """Of a repeated key the last counts, so the object need not be parsed."""
+    return b",".join((memoryview(data)[: data.rindex(b"}")], msgspec.json.encode(fields)[1:]))
 
 
 def _encoded(prompt: _EnginePrompt) -> Encoded:

@@ -68,7 +68,8 @@ class Watcher:
                 distrust.note_settings(are_other)
             self._signature, self._settings = signature, settings
         for row, sample in mismatches.items():
-            if differences(sample, await self._client.call(sample.path, sample.request)) == []:
+            reply = await self._client.call(sample.path, sample.request)
+            if reply.status == 200 and not differences(sample, reply.body):
                 distrust.clear_mismatch(row)
                 logger.info("the engine now agrees on a request that differed", extra={"model": self._model})
 

@@ -65,30 +65,30 @@ def _body_route(
         forwarder = forwarders[call.model]
         can_forward = not forwarder.is_only_local(body)
         local = partial(answer, service, call, served, body, data, can_forward)
-        remote = partial(_ask_engine, forwarder, call, body.model, data, count) if can_forward else None
+        remote = partial(_ask_engine, forwarder, call, body, data, count) if can_forward else None
         reply, is_local = await forwarder.answer(body, data, local, remote)
         if is_local and can_forward and forwarder.wants_check(call.method, body):
             if count:
                 request = forwarder.for_ids(data, body.model, count.api)
                 forwarder.check(Sample(RENDER[count.api], request, reply, is_whole=False))
             else:
-                forwarder.check(
-                    Sample(call.method, forwarder.for_engine(data, body.model), reply, is_whole=True)
-                )
+                forwarder.check(Sample(call.method, forwarder.for_engine(data, body), reply, is_whole=True))
         return reply
 
     return route
 
 
 async def _ask_engine(
-    forwarder: Forwarder, call: Call, model: str | None, data: bytes, count: _Count | None
+    forwarder: Forwarder, call: Call, body: requests.Addressed, data: bytes, count: _Count | None
 ) -> bytes:
     try:
-        return await forwarder.post(call, call.method, forwarder.for_engine(data, model))
+        return await forwarder.post(call, call.method, forwarder.for_engine(data, body))
     except EngineRefusal as refusal:
         if not count or refusal.reply.status not in (404, 405):
             raise
-    [prompt] = await forwarder.prompts(call, RENDER[count.api], forwarder.for_ids(data, model, count.api))
+    [prompt] = await forwarder.prompts(
+        call, RENDER[count.api], forwarder.for_ids(data, body.model, count.api)
+    )
     return to_json(count.reply_of(prompt.count))
 
 
@@ -149,7 +149,7 @@ def routes_of(service: Service, engines: Engines) -> dict[str, Route]:
         "/tokenize": with_body(requests.parse_tokenize, body_routes.tokenize),
         "/detokenize": with_body(requests.parse_detokenize, body_routes.detokenize),
         **{
-            path: with_body(APIS[api][1], body_routes.rendering(api, service, engines))
+            path: with_body(APIS[api].parse, body_routes.rendering(api, service, engines))
             for api, path in RENDER.items()
         },
         **{

@@ -1,14 +1,17 @@
 """Writes a render reply: the request that vLLM's /inference/v1/generate takes."""
 
 import re
+from codecs import BOM_UTF8
 from operator import attrgetter
 from typing import Any
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec.structs import astuple
 
 from tokend.errors import BadField, Unimplemented
 from tokend.text.model import Model
+from tokend.text.prompts.apis.large_fields import ABSENT
 from tokend.text.prompts.apis.requests import Body, Responses
 from tokend.text.prompts.chat import Chat
 from tokend.text.prompts.sampling.generation_fields import (
@@ -102,28 +105,35 @@ class _Transfer(Struct, gc=False):
     kv_transfer_params: Raw
 
 
+_read_transfer = msgspec.json.Decoder(_Transfer).decode
+
+
 class ReplyWriter:
     """For one model and one API. Not thread-safe."""
 
     def __init__(self, api: str, model: Model, settings: ReplySettings, is_harmony: bool) -> None:
-        self._kind, self._api, self._model, self._settings = APIS[api][0], api, model, settings
+        self._kind, self._api, self._model, self._settings = APIS[api].fields, api, model, settings
         self._is_harmony = is_harmony
-        self._fields_of = attrgetter(*self._kind.__struct_fields__)
+        own = [name for name in self._kind.__struct_fields__ if name in APIS[api].body.__struct_fields__]
+        self._own_fields = attrgetter(*own)
+        self._absent = (ABSENT,) * (len(self._kind.__struct_fields__) - len(own))
+        # Such a body keeps only the part of that field that bears on the ids.
+        self._narrows_transfer = "kv_transfer_params" in own
         self._plans: dict[bytes, Plan] = {}
         rule = REASONING_PARSERS.get(settings.reasoning_parser or "")
         self._reasoning = ReasoningState(rule, model) if rule else None
 
     def plan(self, body: Body, data: bytes) -> Plan:
         """`body` was parsed from `data` by this API's parser in APIS. Raises BadField."""
-        values = self._fields_of(body)
-        has_transfer = getattr(body, "kv_transfer_params", None).__class__ not in (Raw, type(None))
+        # A slice is quicker than a look-up for each of some forty fields, which are often all absent.
+        added = astuple(body)[-len(self._absent) :]
+        values = self._own_fields(body), None if added == self._absent else added
+        has_transfer = self._narrows_transfer and body.kv_transfer_params is not None  # type: ignore[attr-defined]
         if not has_transfer and (plan := self._plans.get(key := _to_json(values))):
             return plan
-        named = dict(zip(self._kind.__struct_fields__, values, strict=True))
-        if has_transfer:  # The body kept only a part of it.
-            named["kv_transfer_params"] = msgspec.json.decode(
-                data.lstrip(b"\xef\xbb\xbf"), type=_Transfer
-            ).kv_transfer_params
+        named = {name: getattr(body, name) for name in self._kind.__struct_fields__}
+        if has_transfer:
+            named["kv_transfer_params"] = _read_transfer(data.removeprefix(BOM_UTF8)).kv_transfer_params
             key = _to_json(list(named.values()))
         if len(key) > _MOST_FIELD_BYTES:
             return Plan(self._kind(), Sampling({}, gap=f"its parameters are over {_MOST_FIELD_BYTES} bytes"))
@@ -155,7 +165,7 @@ class ReplyWriter:
             if self._settings.reasoning_parser:
                 self._add_reasoning(reply, arguments, prompt.ids)
         if tools and use == "constrained" and self._settings.effects.writes_hermes_grammar:
-            if len(getattr(body, "tools", b"")) > _MOST_GRAMMAR_BYTES:
+            if len(_to_json(tools)) > _MOST_GRAMMAR_BYTES:
                 raise _gap(f"its tools are over {_MOST_GRAMMAR_BYTES} bytes")
             is_single = sampling.parallel_tool_calls is False
             grammar = hermes_grammar(tools, sampling.tool_choice or "auto", is_single)

@@ -1,7 +1,7 @@
 """The fields of each API that decide how an engine generates, typed and bounded as vLLM has them."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -193,22 +193,30 @@ def _widened(body: type[requests.Body], fields: type[Generation], **replaced: An
     return msgspec.defstruct(f"{body.__name__}ToRun", added, bases=(body,), kw_only=True, gc=False)
 
 
-_parse_prompts = requests.parser(_widened(requests.ManyPrompts, CompletionGeneration))
-_MESSAGES = _widened(
-    requests.Messages,
-    MessageGeneration,
-    thinking=_ThinkingAndBudget | None,
-    output_config=_EffortAndFormat | None,
-)
-# By the name of the API: its fields, and the parser of a body that has them.
-APIS: dict[str, tuple[type[Generation], requests.Parser[requests.Body]]] = {
-    "chat": (ChatGeneration, requests.parser(_widened(requests.ChatCompletions, ChatGeneration))),
-    "completions": (
-        CompletionGeneration,
-        requests.parser(_widened(requests.OnePrompt, CompletionGeneration), _parse_prompts),
+class Api(NamedTuple):
+    fields: type[Generation]
+    body: type[requests.Body]
+    # Gives a subclass of `body`, whose last fields are those of `fields` that it lacked.
+    parse: requests.Parser[requests.Body]
+
+
+def _api(fields: type[Generation], body: type[requests.Body], **replaced: Any) -> Api:
+    return Api(fields, body, requests.parser(_widened(body, fields, **replaced)))
+
+
+_MANY = _api(CompletionGeneration, requests.ManyPrompts)
+APIS = {
+    "chat": _api(ChatGeneration, requests.ChatCompletions),
+    "completions": _MANY._replace(
+        parse=requests.parser(_widened(requests.OnePrompt, CompletionGeneration), _MANY.parse)
     ),
-    "messages": (MessageGeneration, requests.parser(_MESSAGES)),
-    "responses": (ResponseGeneration, requests.parser(_widened(requests.Responses, ResponseGeneration))),
+    "messages": _api(
+        MessageGeneration,
+        requests.Messages,
+        thinking=_ThinkingAndBudget | None,
+        output_config=_EffortAndFormat | None,
+    ),
+    "responses": _api(ResponseGeneration, requests.Responses),
 }
 
 
