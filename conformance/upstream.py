@@ -1,7 +1,8 @@
 """Puts tokend, with only --upstream, in front of a vLLM that has unusual settings, and compares the two.
 
-Every body must get vLLM's status and reply, and 95% of the text ones must be answered locally. Setups that
-share a model share one tokend, which has to follow the engine from one to the next.
+Every body must get vLLM's status and reply. Where tokend has all of a setup's settings and grammars, 95% of
+the text ones must be answered locally. Setups that share a model share one tokend,
+which has to follow the engine.
 """
 
 import json
@@ -28,7 +29,7 @@ class EngineSetup:
     model: str
     flags: Sequence[str]
     image_chats: images.ImageChats | None = None
-    # Whether its settings leave tokend able to answer most text.
+    # Whether it is held to the local share. Otherwise that is only reported.
     is_mostly_local: bool = True
 
 
@@ -67,7 +68,14 @@ SETUPS = [
         [*_tools("hermes"), '--mm-processor-kwargs={"max_pixels": 200704}', "--max-model-len=20000"],
         images.QWEN_VL,
     ),
-    EngineSetup("gptoss", "gptoss", [*_tools("openai"), _SAMPLING]),
+    # Harmony's grammars are not reproduced, and vLLM itself fails on one of these bodies in twenty.
+    EngineSetup("gptoss", "gptoss", [*_tools("openai"), _SAMPLING], is_mostly_local=False),
+    EngineSetup(
+        "deepseek4",
+        "deepseek4",
+        [*_tools("deepseek_v4"), "--reasoning-parser=deepseek_v4"],
+        is_mostly_local=False,
+    ),
 ]
 
 

@@ -7,12 +7,11 @@ from typing import Any
 
 from msgspec import UNSET, structs
 
-from tokend.errors import BadField, Unimplemented, checked
+from tokend.errors import Unimplemented, checked
 from tokend.scheduling import render
 from tokend.scheduling.call import Call
 from tokend.scheduling.render import LARGE_REPLY_BYTES, reply_size
 from tokend.scheduling.service import ServedModel, Service
-from tokend.text.model import Model
 from tokend.text.prompts.apis.detokenize import cleaned_up
 from tokend.text.prompts.apis.requests import Addressed, Body, Detokenize
 from tokend.text.prompts.sampling.generate_request import GenerateRequest, ReplyWriter
@@ -21,15 +20,13 @@ from tokend.text.tasks import Encoded, EncodeOptions
 from tokend.transport.http.replies import json_features, json_ids_of, json_spans, to_json, to_json_in_steps
 from tokend.upstream.engines import Engines
 from tokend.upstream.render_fingerprint import renderer_name
+from tokend.upstream.stricter_engine import check_chat
 
 # It takes the parsed body, its bytes, and whether the engine can be asked for what tokend cannot write.
 Answer = Callable[[Service, Call, ServedModel, Any, bytes, bool], Awaitable[bytes]]
 
 # About what a reply takes beside its ids and the request's own parameters.
 _FIELDS_BYTES = 768
-_USUAL_KEYS = {role: {"role", "content"} for role in ("system", "user", "assistant")} | {
-    "tool": {"role", "content", "tool_call_id"}
-}
 _ID_PREFIXES = {"completions": "cmpl-", "chat": "chatcmpl-", "messages": "chatcmpl-"}
 
 
@@ -52,8 +49,8 @@ def rendering(api: str, service: Service, engines: Engines) -> Answer:
         prompts = render.prompts_of(result)
         if len(prompts) > 1:
             call.hold((_FIELDS_BYTES + plan.size) * len(prompts))  # Each repeats the parameters.
-        if can_forward:
-            _check_parts(prompts[0], served.model)
+        if can_forward and prompts[0].chat:
+            check_chat(prompts[0].chat, served.model)
         if prefix:
             given = call.request_id[:128] or (api != "messages" and body.request_id)
             name = prefix + (given or f"{random.getrandbits(64):016x}")
@@ -78,17 +75,6 @@ def rendering(api: str, service: Service, engines: Engines) -> Answer:
         return to_json(whole) if size <= LARGE_REPLY_BYTES else await _write_large(service, whole, size)
 
     return answer
-
-
-def _check_parts(prompt: Encoded, model: Model) -> None:
-    """vLLM refuses content that is a list of bare strings, unless the message's other keys mislead it."""
-    for message in prompt.chat.messages if prompt.chat else ():
-        content = message.get("content")
-        if type(content) is list and content and type(content[0]) is str and dict not in map(type, content):
-            is_usual = _USUAL_KEYS.get(message["role"]) == message.keys()
-            if is_usual and prompt.chat.api in ("chat", "tokenize") and renderer_name(model) == "hf":
-                raise BadField("messages", "have a list of strings as content; send a string, or text parts")
-            raise Unimplemented("only the engine can tell whether it takes a list of strings as content")
 
 
 def _add_details(reply: GenerateRequest, prompt: Encoded) -> None:
@@ -133,8 +119,8 @@ async def tokenize(
         service, call, served, body, served.chats.encoder.options(body), wants_json=True
     )
     encoded = result[0] if isinstance(result, list) else checked(result)
-    if can_forward:
-        _check_parts(encoded, served.model)
+    if can_forward and encoded.chat:
+        check_chat(encoded.chat, served.model)
     reply = {
         "count": encoded.count,
         "max_model_len": served.model.max_length,

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from tokend.errors import BadField, Unimplemented
 from tokend.text.model import Model
@@ -156,7 +156,7 @@ class ReplyWriter:
         if isinstance(body, Responses):
             assert chat is not None
             use, tools = _use_in_response(sampling, body, data, chat)
-            self._add_reasoning(reply, self._template_args(chat), None)
+            self._add_reasoning(reply, self._template_args(_with_ending(chat)), None)
         elif chat is not None:
             use, context = self._read_chat(plan, chat)
             reply.parse_context, arguments, tools = context, context.chat_template_kwargs, chat.tools
@@ -296,6 +296,14 @@ def _use_in_response(
         return _use_of(chat.tools, sampling.tool_choice, sampling), chat.tools
     is_strict = _STRICT.search(data if may_add_tools else body.tools)
     return "constrained" if is_strict else _use_of([], sampling.tool_choice, sampling), None
+
+
+def _with_ending(chat: Chat) -> Chat:
+    """Harmony continues no message, but vLLM still tells its parsers that an unfinished one is continued."""
+    last = chat.items.items[-1] if chat.items and chat.items.items else None
+    if last and last.type in ("message", "reasoning") and last.status in ("in_progress", "incomplete"):
+        return replace(chat, add_generation_prompt=False, continue_final_message=True)
+    return chat
 
 
 def _use_of(tools: list[Json], choice: object, sampling: Sampling) -> ToolUse:

@@ -1,0 +1,25 @@
+"""Chats that tokend renders and vLLM may not. In front of an engine, they get the engine's outcome."""
+
+from tokend.errors import BadField, Unimplemented
+from tokend.text.model import Model
+from tokend.text.prompts.chat import Chat
+from tokend.upstream.render_fingerprint import renderer_name
+
+_USUAL_KEYS = {role: {"role", "content"} for role in ("system", "user", "assistant")}
+_USUAL_KEYS["tool"] = {"role", "content", "tool_call_id"}
+
+
+def check_chat(chat: Chat, model: Model) -> None:
+    """vLLM refuses content that is a list of bare strings, unless the message's other keys mislead it."""
+    if chat.items and any(isinstance(item.output, list) for item in chat.items.items):
+        raise Unimplemented("only the engine can tell whether it takes a call's output in parts")
+    for message in chat.messages:
+        content = message.get("content")
+        if type(content) is not list or str not in map(type, content):
+            continue
+        if renderer_name(model) == "hf" and chat.api in ("chat", "tokenize"):
+            if dict in map(type, content):
+                continue
+            if _USUAL_KEYS.get(message["role"]) == message.keys():
+                raise BadField("messages", "have a list of strings as content; send a string, or text parts")
+        raise Unimplemented("only the engine can tell whether it takes a bare string as a part")
