@@ -20,6 +20,7 @@ from conformance.replies_cases import generation_request
 from conformance.suites import DATE, folder_of
 from conformance.upstream_engine import Outcome, contrast, fingerprint, outcomes, relaunch, relaunchable
 from harness.server import Server
+from tokend.text.prompts.sampling.tool_parsers import TOOL_PARSERS
 
 RECORDING = Path(__file__).with_suffix(".txt")
 _NAME = "model"
@@ -77,6 +78,12 @@ SETUPS = [
     Setup("gemma4", "gemma4", _parsers("gemma4", "gemma4")),
     Setup("gptoss", "gptoss", _parsers("openai")),
     Setup("deepseek4", "deepseek4", _parsers("deepseek_v4", "deepseek_v4"), count=150),
+    Setup("deepseek41", "deepseek4", _parsers("deepseek_v41", "deepseek_v41"), count=100),
+]
+SETUPS += [
+    Setup(parser, "demo", _parsers(parser), count=40)
+    for parser in TOOL_PARSERS
+    if not any(_parsers(parser)[0] in setup.flags for setup in SETUPS)
 ]
 
 

@@ -1,5 +1,6 @@
 """`tokend serve --upstream`, in front of a mock engine."""
 
+import asyncio
 import json
 import shutil
 import ssl
@@ -13,7 +14,7 @@ from tests.serving import Server, tokend, wait_until
 from tests.tokenizer_files import DEMO
 from tests.transport.http.calling import CHAT, COMPLETION, call, connect, error_of, post, request
 from tests.upstream.mock_engine import MockEngine
-from tokend_client import TokendError
+from tokend_client import AsyncClient, TokendError
 
 TEMPLATE = "{{ style }}: {{ messages[-1].content }}"
 FINGERPRINT = "/inference/v1/render_fingerprint"
@@ -117,6 +118,18 @@ def test_the_engines_reply_and_errors_come_back_unchanged(shared):
 
     engine.intercept = answering("OUTPUT", 200, {"choices": []})
     assert post(server.http, "/v1/chat/completions/derender", generate_response="OUTPUT") == {"choices": []}
+
+
+def test_a_forwarded_request_in_a_stream_fails_alone(shared):
+    _, server = shared
+
+    async def together():
+        async with AsyncClient(server.address) as client:
+            calls = [client.render(body) for body in (AUDIO, chat("Hi"), AUDIO | {"fit_tokens": 9})]
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+    forwarded, local, refused = asyncio.run(together())
+    assert list(forwarded.ids) == [7, 8, 9] and local.ids and isinstance(refused, TokendError)
 
 
 def test_a_large_body_is_forwarded_whole(shared):
@@ -246,6 +259,24 @@ def test_it_waits_for_its_engine_and_follows_a_restart_under_load(folder, engine
             assert reply == new or (reply == old and not is_noticed)
         forwarded = count(server, "forwarded")
         assert post(server.http, CHAT, **body) == new and count(server, "forwarded") == forwarded
+
+
+def test_only_the_bodies_that_an_unmatched_flag_changes_are_forwarded(folder, engine):
+    def stricter(request):
+        if b"media_io_kwargs" in request.data or b"mm_processor_kwargs" in request.data:
+            return 400, {"error": {"message": "not trusted"}}
+        status, reply = engine.render(request)
+        if request.path == FINGERPRINT:
+            reply["manifest"]["flags"]["exclude_tools_when_tool_choice_none"] = True
+        return status, reply
+
+    engine.intercept = stricter
+    with Server(folder, "--upstream", engine.url, "--upstream-check-rate", "0") as server:
+        post(server.http, CHAT, **chat('A text about "tool_choice": "none".'))
+        post(server.http, CHAT, **chat("declined", tool_choice="none"))
+        assert call(server.http, CHAT, chat("Hi", mm_processor_kwargs={"a": 1})).status == 400
+        assert not engine.requests_with("A text") and engine.requests_with("declined")
+        assert count(server, "forwarded") == 2
 
 
 def test_other_files_are_not_answered_from(folder, engine, tmp_path):

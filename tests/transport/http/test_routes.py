@@ -310,3 +310,16 @@ def test_slices_may_end_anywhere(numbers, texts, slice_bytes, indent):
         packed = b"".join(large_fields.packed_ids(field, "ids", Limits()))
         assert view_ids(packed).tolist() == numbers
         assert sum(json_input.count_values(json.dumps(texts).encode())) == len(texts)
+
+
+def test_input_tokens_counts_what_the_render_route_gives(http):
+    body = {"instructions": "Be brief.", "input": HI}
+    count = len(post(http, "/v1/responses/render", **body)["token_ids"])
+    reply = post(http, "/v1/responses/input_tokens", **body)
+    assert reply == {"object": "response.input_tokens", "input_tokens": count}
+
+
+def test_a_reply_that_a_parser_could_change_has_ids_and_no_sampling_params(http):
+    reply = post(http, CHAT, messages=HI, tools=[{"type": "function", "function": {"name": "f"}}])
+    assert reply["token_ids"] and "sampling_params" not in reply
+    assert "--upstream" in error_of(call(http, "/v1/completions/derender", {}), 501)["message"]

@@ -8,16 +8,20 @@ from tokend.text.spec import Json
 
 _SHOWS_SPECIAL_TOKENS: Json = {"skip_special_tokens": False}
 # By when they need special tokens in the output. Any other parser is not reproduced.
-_ALWAYS = ("gemma4",)
-_WHEN_TOOLS_ARE_USED = ("hermes",)
-_NEVER = ("openai",)
+_ALWAYS = (
+    "deepseek_v32", "deepseek_v4", "deepseek_v41", "gemma4", "granite", "llama3_json", "llama4_json",
+    "minimax_m2", "qwen3_coder", "qwen3_xml", "seed_oss",
+)  # fmt: skip
+_WHEN_TOOLS_ARE_USED = ("hermes", "kimi_k2")
+_NEVER = ("llama4_pythonic", "openai", "phi4_mini_json", "pythonic", "xlam")
+TOOL_PARSERS = (*_ALWAYS, *_WHEN_TOOLS_ARE_USED, *_NEVER)
 # These constrain a request in no way, or in Hermes's. The others' grammars are not reproduced.
 _WITHOUT_GRAMMAR, _WITH_HERMES_GRAMMAR = ("gemma4",), ("hermes",)
 
 
 def effects_of(tool_parser: str | None, reasoning_parser: str | None, is_harmony: bool) -> ParserEffects:
     """For a server that is told the parsers' names, and has no engine to ask."""
-    is_known = tool_parser in (*_ALWAYS, *_WHEN_TOOLS_ARE_USED, *_NEVER)
+    is_known = tool_parser in TOOL_PARSERS
     if reasoning_parser and (reasoning_parser not in REASONING_PARSERS or (tool_parser and not is_known)):
         return ParserEffects()
     shows = reasoning_parser and REASONING_PARSERS[reasoning_parser].shows_special_tokens
