@@ -36,7 +36,7 @@ def submit(
         return service.encode(call, served, (text,), options)
     escape_content = service.escape_content if body.escape_content is None else body.escape_content
     return service.encode_chat(
-        call, served, Request(body, escape_content, return_text, None, wants_json), options
+        call, served, Request(body, escape_content, return_text, wants_json=wants_json), options
     )
 
 

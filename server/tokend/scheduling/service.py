@@ -22,6 +22,7 @@ from tokend.text.backends.interface import ID_BYTES
 from tokend.text.model import Model
 from tokend.text.prompts.apis.requests import Request
 from tokend.text.prompts.chat_encoder import ChatEncoder, Rendered
+from tokend.text.prompts.reuse.chat_cache import ChatCache
 from tokend.text.streaming import Detokenizer
 from tokend.text.tasks import Encoded, EncodeOptions
 
@@ -43,6 +44,8 @@ class Catalog:
         self.limits, self.tuning, self.worker_table = limits, tuning, worker_table
         self.metrics = Metrics(methods, models, worker_table)
         self.working_memory = WorkingMemory(limits.max_working_bytes, worker_table.workers)
+        # It is empty until the fork, so each worker has its own.
+        self._chat_cache = ChatCache(tuning.chat_cache_bytes)
         self._parts: dict[int, tuple[ChatEncoder, Detokenizer]] = {}
         self._set_models(models)
 
@@ -60,7 +63,7 @@ class Catalog:
         self.detokenizers = [detokenizer for _, detokenizer in parts]
 
     def _build(self, model: Model) -> tuple[ChatEncoder, Detokenizer]:
-        return ChatEncoder(model, self.limits), Detokenizer(model)
+        return ChatEncoder(model, self.limits, self._chat_cache), Detokenizer(model)
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,7 +156,8 @@ class Service:
     ) -> Job[Rendered]:
         """`data` is what an EncodeChat was read from."""
         images = served.chats.encoder.estimate_images(request.body, data)
-        request.credential, request.estimated_image_bytes = call.credential, images.inline_bytes
+        request.size, request.estimated_image_bytes = call.size, images.inline_bytes
+        request.credential = call.credential
         if not images.tokens:
             return self.batcher.submit(call, served.chats, options, [request], call.size)
         # A few bytes can state a large image, so the ids to come count as part of the request.

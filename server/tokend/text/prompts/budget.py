@@ -9,18 +9,24 @@ from tokend.errors import InvalidInput, OverLimit, TooSlow
 MAX_CPU_SECONDS = 5.0
 # Text that passes through nested macros is counted at each level.
 _MAX_BUFFERED_PER_OUTPUT = 8
+_CHARS_AT_ONCE = 1 << 20
 
 
 class Budget:
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._buffer_room = max_bytes * _MAX_BUFFERED_PER_OUTPUT
-        self._cpu_deadline = time.thread_time() + MAX_CPU_SECONDS
+    def __init__(self, max_bytes: int, seconds: float | None = None) -> None:
+        """`seconds` is what earlier renders of the same request have left."""
+        self._max_bytes, seconds = max_bytes, MAX_CPU_SECONDS if seconds is None else seconds
+        # The characters that a template may still write: to the output, and to macros and blocks.
+        self.room, self.buffer_room = max_bytes, max_bytes * _MAX_BUFFERED_PER_OUTPUT
+        self._cpu_deadline = time.thread_time() + seconds
         # Loops watch the wall clock, which is far cheaper to read, and call `check_time` once it passes.
-        self.deadline = time.monotonic() + MAX_CPU_SECONDS
+        self.deadline = time.monotonic() + seconds
+
+    def seconds_left(self) -> float:
+        return self._cpu_deadline - time.thread_time()
 
     def check_time(self) -> None:
-        left = self._cpu_deadline - time.thread_time()
+        left = self.seconds_left()
         if left <= 0:
             raise InvalidInput(
                 f"the chat template ran for over {MAX_CPU_SECONDS:g} s; "
@@ -30,22 +36,17 @@ class Budget:
 
     def check_size(self, size: int) -> None:
         if size > self._max_bytes:
-            raise self._over_limit()
+            raise self.over_limit()
 
-    def buffered(self, text: str) -> str:
-        """Counts text that a macro or a block holds back from the output."""
-        self._buffer_room -= len(text)
-        if self._buffer_room < 0:
-            raise self._over_limit()
-        return text
-
-    def collect(self, chunks: Iterable[str]) -> bytes:
-        """Encodes chunk by chunk: joined first, one emoji would make all the text four bytes a character."""
-        output, room = io.BytesIO(), self._max_bytes
-        for part in map(str.encode, chunks):
-            room -= len(part)
-            if room < 0:
-                raise self._over_limit()
+    def encode(self, chunks: list[str], written: int) -> bytes:
+        """Chunk by chunk: joined first, one emoji would make all the text four bytes a character."""
+        if self._max_bytes - self.room < _CHARS_AT_ONCE:
+            self.check_size(written + len(text := b"".join(map(str.encode, chunks))))
+            return text
+        output = io.BytesIO()
+        chunks.reverse()
+        while chunks:
+            self.check_size(written + output.tell() + len(part := chunks.pop().encode()))
             output.write(part)
         return output.getvalue()
 
@@ -56,7 +57,7 @@ class Budget:
             parts.append(chunk)
         return "".join(parts)
 
-    def _over_limit(self) -> BaseException:
+    def over_limit(self) -> BaseException:
         return OverLimit("the size of the rendered chat", self._max_bytes, "--max-render-bytes")
 
 
@@ -65,10 +66,10 @@ class LoopBudget(Budget):
 
     def __init__(self, max_bytes: int, deadline: float) -> None:
         self._max_bytes, self.deadline = max_bytes, deadline
-        self._buffer_room = max_bytes * _MAX_BUFFERED_PER_OUTPUT
+        self.room, self.buffer_room = max_bytes, max_bytes * _MAX_BUFFERED_PER_OUTPUT
 
     def check_time(self) -> None:
         raise TooSlow
 
-    def _over_limit(self) -> BaseException:
+    def over_limit(self) -> BaseException:
         return TooSlow()

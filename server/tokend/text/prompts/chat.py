@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
+from tokend.text.prompts.reuse.memo import NO_MEMO, Memo
 from tokend.text.spec import Json
 
 # A line that some clients put first in the system text. It changes with each request, so vLLM drops it.
@@ -28,6 +29,8 @@ class Chat(Struct, gc=False):
     api: Literal["encode_chat", "chat", "tokenize", "messages", "responses"] = "encode_chat"
     # A ResponseInput in place of the messages and tools, for a renderer that `reads_items`.
     items: Any = None
+    # Where a renderer may keep its work, and find what it did for the conversation's last request.
+    memo: Memo = NO_MEMO
     # Whether the request has chat_template_kwargs, even empty ones.
     has_template_args: bool = False
     # As sent. For a Messages request, output_config.format.

@@ -34,6 +34,9 @@ from tokend.text.prompts.renderer import Prompt
 from tokend.text.prompts.renderers.table import renderer_for
 from tokend.text.prompts.renderers.template.like_transformers import TemplateRenderer
 from tokend.text.prompts.request_limits import DEFAULT_LIMITS, RequestLimits
+from tokend.text.prompts.reuse.chat_cache import ChatCache
+from tokend.text.prompts.reuse.memo import NO_MEMO, Memo
+from tokend.text.prompts.reuse.prompt_ids import PromptIds
 from tokend.text.tasks import Encoded, EncodeOptions
 
 # A list is for a Completions request with a list of prompts.
@@ -46,13 +49,22 @@ _COST_PER_JSON_VALUE = 304
 # What one call may take of the event loop, and the longest prompt that the kernel encodes there.
 _LOOP_SECONDS = 0.002
 _LOOP_PROMPT_BYTES = 64 << 10
+# Keeping a smaller request would cost about as much as doing it again.
+LEAST_REUSED_BYTES = 8 << 10
 
 
 class ChatEncoder:
     """Thread-safe."""
 
-    def __init__(self, model: Model, limits: RequestLimits = DEFAULT_LIMITS) -> None:
-        self._model, self._limits = model, limits
+    def __init__(
+        self, model: Model, limits: RequestLimits = DEFAULT_LIMITS, chats: ChatCache | None = None
+    ) -> None:
+        self._model, self._limits, self._chats, self._ids = (
+            model,
+            limits,
+            chats or ChatCache(0),
+            PromptIds(model),
+        )
         # EncodeChat stands for `apply_chat_template`, whichever way vLLM renders the model.
         self.templates, self.renderer = TemplateRenderer(model, limits), renderer_for(model)(model, limits)
         self._prefix, self._suffix = pack_ids(model.prefix_ids), pack_ids(model.suffix_ids)
@@ -95,7 +107,7 @@ class ChatEncoder:
     def render(self, body: Body) -> str:
         """The prompt alone. Raises RequestError."""
         images = ChatImages(self._model, self._limits)
-        return self._render(body, images, Budget(self._limits.max_render_bytes))[1].text.decode()
+        return self._render(body, images, Budget(self._limits.max_render_bytes), NO_MEMO)[1].text.decode()
 
     def memory_to_encode(self, size: int, options: EncodeOptions) -> int:
         """Peak bytes from parsing to the reply, for a request of this size that is rendered once."""
@@ -123,24 +135,43 @@ class ChatEncoder:
     def _fit(self, request: Request, limit: int, options: EncodeOptions, threads: int) -> Encoded:
         # Only the chat that is kept has to be within the context.
         unlimited = structs.replace(options, max_prompt_tokens=None)
-        fitted = fit_request(partial(self._encode, threads=threads), request, limit, unlimited, self._limits)
+        encode = partial(self._encode, threads=threads, shared=Budget(0))
+        fitted = fit_request(encode, request, limit, unlimited, self._limits)
         self._model.check_length(fitted, options)
         return fitted
 
-    def _encode(self, request: Request, options: EncodeOptions, threads: int, deadline: float = 0) -> Encoded:
-        body, images = request.body, ChatImages(self._model, self._limits)
-        budget = LoopBudget(self._loop_bytes, deadline) if deadline else Budget(self._limits.max_render_bytes)
-        chat, prompt = self._render(body, images, budget)
+    def _encode(
+        self,
+        request: Request,
+        options: EncodeOptions,
+        threads: int,
+        deadline: float = 0,
+        shared: Budget | None = None,
+    ) -> Encoded:
+        """`deadline` is for the event loop. Renders with one `shared` budget have its time between them."""
+        body, images, visit, memo = request.body, ChatImages(self._model, self._limits), None, NO_MEMO
+        if deadline:
+            budget: Budget = LoopBudget(self._loop_bytes, deadline)
+        else:
+            budget = Budget(self._limits.max_render_bytes, shared.seconds_left() if shared else None)
+            if LEAST_REUSED_BYTES <= request.size <= self._chats.largest_request:
+                visit = self._chats.visit(id(self), request.credential, body.cache_salt)
+                memo = visit.memo()
+        chat, prompt = self._render(body, images, budget, memo)
         if prompt.pieces is not None or not prompt.takes_special_tokens:
             options = structs.replace(options, add_special_tokens=False)
-        if prompt.pieces is not None:
-            ids = self._ids_of_pieces(prompt.pieces, threads)
-        else:
+        if prompt.pieces is None:
             if request.estimated_image_bytes:
                 check_estimate(request.estimated_image_bytes, images.inline_bytes)
-            ids = self._ids_of_text(prompt, request.escape_content, options.split_special_tokens, threads)
-            if options.add_special_tokens:
-                ids = self._prefix + ids + self._suffix
+            own_ids, json = self._ids_of_text(prompt, request, options.split_special_tokens, memo, threads)
+            ids = self._prefix + own_ids + self._suffix if options.add_special_tokens else own_ids
+        else:
+            own_ids, json = self._ids.of_pieces(
+                prompt.pieces, len(prompt.text), memo, request.wants_json, threads
+            )
+            ids = own_ids
+        if visit:
+            visit.store(memo)
         if not images.found:
             encoded = checked(self._model.apply_options(prompt.text, ids, options))
         elif deadline:
@@ -150,51 +181,54 @@ class ChatEncoder:
                 prompt.text, ids, _with_images(body, options), type(body) is not EncodeChat
             )
         encoded.text, encoded.text_bytes = prompt.text if request.return_text else b"", len(prompt.text)
-        encoded.chat = chat
+        encoded.chat, chat.memo = chat, NO_MEMO
+        if json and encoded.ids is own_ids:
+            encoded.ids_json = json
         return encoded
 
-    def _render(self, body: Body, images: ChatImages, budget: Budget) -> tuple[Chat, Prompt]:
+    def _render(self, body: Body, images: ChatImages, budget: Budget, memo: Memo) -> tuple[Chat, Prompt]:
         if not isinstance(body, EncodeChat):
-            chat = self._read(body, images)
+            chat = self._read(body, images, memo)
+            chat.memo = memo
             return chat, self.renderer.render(chat, images, budget)
         limits = self._limits
         images.kwargs = parsed_field(body.mm_processor_kwargs, "mm_processor_kwargs_json", dict, limits) or {}
-        chat = read_encode_chat(body, limits)
+        chat = read_encode_chat(body, limits, memo)
+        chat.memo = memo
         return chat, self.templates.render(chat, images, budget)
 
-    def _read(self, body: Body, images: ChatImages) -> Chat:
+    def _read(self, body: Body, images: ChatImages, memo: Memo) -> Chat:
         renderer, limits = self.renderer, self._limits
         if isinstance(body, Messages):
-            return read_messages(body, renderer)
+            return read_messages(body, renderer, memo)
         assert isinstance(body, (ChatCompletions, Responses))
-        chat = read_responses(body, renderer) if isinstance(body, Responses) else read_chat(body, renderer)
+        chat = (
+            read_responses(body, renderer, memo)
+            if isinstance(body, Responses)
+            else read_chat(body, renderer, memo)
+        )
         if (body.mm_processor_kwargs or body.media_io_kwargs) and not renderer.overlooks_options:
             images.kwargs = read_object(body.mm_processor_kwargs, "mm_processor_kwargs", limits)
             images.media_kwargs = read_object(body.media_io_kwargs, "media_io_kwargs", limits)
         return chat
 
-    def _ids_of_text(self, prompt: Prompt, escapes: bool, split: bool, threads: int) -> bytes:
-        if not (escapes or prompt.kept_tokens):
+    def _ids_of_text(
+        self, prompt: Prompt, request: Request, split: bool, memo: Memo, threads: int
+    ) -> tuple[bytes, bytes]:
+        """And their JSON, if that comes with them."""
+        if not ((escapes := request.escape_content) or prompt.kept_tokens):
+            if memo.is_on and not split:
+                return self._ids.of_text(prompt.text, prompt.own_text, memo, request.wants_json, threads)
             [ids] = self._model.backend.encode(
                 [prompt.text], add_special_tokens=False, split_special_tokens=split, threads=threads
             )
-            return checked(ids)
+            return checked(ids), b""
         if (own_tokens := prompt.own_tokens if escapes else prompt.kept_tokens) is None:
             raise Unimplemented(
                 f"content cannot be escaped for '{self._model.name}'; turn content escaping off"
             )
         escaper = self._escaper(prompt.own_text)
-        return escaper.encode(prompt.text, own_tokens(escaper), split, threads)
-
-    def _ids_of_pieces(self, pieces: list[int | bytes], threads: int) -> bytes:
-        distinct = set(pieces)
-        texts = [piece for piece in distinct if isinstance(piece, bytes)]
-        results = self._model.backend.encode(
-            texts, add_special_tokens=False, split_special_tokens=True, threads=threads
-        )
-        ids: dict[int | bytes, bytes] = {each: pack_ids([each]) for each in distinct if isinstance(each, int)}
-        ids.update(zip(texts, map(checked, results), strict=True))
-        return b"".join(map(ids.__getitem__, pieces))
+        return escaper.encode(prompt.text, own_tokens(escaper), split, threads), b""
 
 
 def _with_images(body: Body, options: EncodeOptions) -> EncodeOptions:

@@ -50,7 +50,8 @@ def fit_request(
     def encode_only(messages: list[Any], options: EncodeOptions, is_sample: bool) -> Encoded:
         changes = {name: messages if is_list else Raw(b"[%b]" % b",".join(messages))}
         shorter = structs.replace(body, **changes, **(bare if is_sample else {}))
-        return encode(structs.replace(request, body=shorter, estimated_image_bytes=0), options)
+        # With no size, it stays out of the cache, where it would take the place of the whole.
+        return encode(structs.replace(request, body=shorter, size=0, estimated_image_bytes=0), options)
 
     def read() -> tuple[list[Any], list[Any]]:
         if is_list:

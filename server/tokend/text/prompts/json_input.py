@@ -17,6 +17,9 @@ T = TypeVar("T")
 
 _ANY = msgspec.json.Decoder()
 _ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
+_ARGUMENTS = json.JSONDecoder()
+# Long integers are slow to read, and a call back into Python lets other threads run between them.
+_LONG_ARGUMENTS = json.JSONDecoder(parse_int=lambda digits: int(digits))
 _OPENING = re.compile(rb"[^]\[{}\"]*+([\[{])")
 # Parsing this much, or copying an object with this many keys, takes some tens of milliseconds at worst.
 _BYTES_AT_ONCE = 1 << 20
@@ -34,9 +37,14 @@ def parse_json(data: bytes | msgspec.Raw, what: str, max_depth: int) -> Any:
         value = _parse_in_pieces(data, what, max_depth, max_depth)
     except msgspec.ValidationError as error:
         raise InvalidInput(f"{what} is not valid JSON ({error})") from None
-    if _is_deeper(value, max_depth):
-        raise _too_deep(what, max_depth)
+    # Each level takes two bytes.
+    if len(data) > 2 * max_depth:
+        _count_within(value, what, max_depth)
     return value
+
+
+def split_list(data: bytes | msgspec.Raw, what: str, max_depth: int) -> list[msgspec.Raw]:
+    return decode_json(_ARRAY, data, what, max_depth)
 
 
 class _Key(str):
@@ -53,7 +61,7 @@ def _parse_in_pieces(data: bytes | msgspec.Raw, what: str, max_depth: int, depth
     if not depth_left:
         raise _too_deep(what, max_depth)
     if opening[1] == b"[":
-        items = decode_json(_ARRAY, data, what, max_depth)
+        items = split_list(data, what, max_depth)
         return [_parse_in_pieces(item, what, max_depth, depth_left - 1) for item in items]
     counter = count(1)
 
@@ -85,32 +93,34 @@ def decode_json(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw, wha
 class ArgumentsParser:
     """For the JSON inside one chat's tool calls, which the request's own parser saw only as strings."""
 
-    def __init__(self, limits: RequestLimits) -> None:
-        self._limits, self._values = limits, 0
+    def __init__(self, limits: RequestLimits, values: int = 0) -> None:
+        self._limits, self.values = limits, values
 
     def parse(self, text: str) -> Any:
         """None if it is not JSON. It takes what Python's parser takes, NaN included, since vLLM does."""
-        what, limits = "the arguments of the tool calls", self._limits
-        values = sum(count_values(text.encode(errors="replace")))
-        self._values += values
-        if self._values > limits.max_json_values:
-            raise OverLimit(
-                f"the number of JSON values in {what}", limits.max_json_values, "--max-json-values"
-            )
-        if values > _MOST_MEMBERS:
-            raise InvalidInput(f"one tool call's arguments have over {_MOST_MEMBERS} JSON values; send fewer")
+        what, depth = "the arguments of the tool calls", self._limits.max_json_depth
+        # A short text is counted once it is parsed, which is quicker.
+        if is_long := len(text) > _SLICE_BYTES:
+            self._add(values := sum(count_values(text.encode(errors="replace"))), what)
+            if values > _MOST_MEMBERS:
+                raise InvalidInput(
+                    f"one tool call's arguments have over {_MOST_MEMBERS} JSON values; send fewer"
+                )
         try:
-            # Long integers are slow to read, and a call back into Python lets other threads run between them.
-            value = json.loads(
-                text, parse_int=(lambda digits: int(digits)) if len(text) > _BYTES_AT_ONCE else None
-            )
+            value = (_LONG_ARGUMENTS if is_long else _ARGUMENTS).decode(text)
         except ValueError:
             return None
         except RecursionError:
-            raise _too_deep(what, limits.max_json_depth) from None
-        if _is_deeper(value, limits.max_json_depth):
-            raise _too_deep(what, limits.max_json_depth)
+            raise _too_deep(what, depth) from None
+        values = _count_within(value, what, depth)
+        if not is_long:
+            self._add(values, what)
         return value
+
+    def _add(self, values: int, what: str) -> None:
+        self.values += values
+        if self.values > (most := self._limits.max_json_values):
+            raise OverLimit(f"the number of JSON values in {what}", most, "--max-json-values")
 
 
 def count_values(data: bytes | memoryview) -> Iterator[int]:
@@ -127,14 +137,17 @@ def count_values(data: bytes | memoryview) -> Iterator[int]:
         in_string = (in_string + len(parts) - 1) % 2
 
 
-def _is_deeper(value: Any, depth: int) -> bool:
-    level = [value]
-    for _ in range(depth):
+def _count_within(value: Any, what: str, max_depth: int) -> int:
+    """The values inside `value`. Raises if it is too deep."""
+    level, values = [value], 0
+    for _ in range(max_depth):
         # The members of every list and dict of one level, with no Python step for each.
-        level = gc.get_referents(*level)
-        if not level:
-            return False
-    return not {list, dict}.isdisjoint(map(type, level))
+        if not (level := gc.get_referents(*level)):
+            return values
+        values += len(level)
+    if {list, dict}.isdisjoint(map(type, level)):
+        return values
+    raise _too_deep(what, max_depth)
 
 
 def _too_deep(what: str, max_depth: int) -> OverLimit:

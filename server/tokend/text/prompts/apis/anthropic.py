@@ -4,6 +4,7 @@ import pprint
 import sys
 import time
 from collections.abc import Iterator
+from itertools import chain
 from typing import Literal
 
 from msgspec import Struct, structs
@@ -13,18 +14,20 @@ from tokend.text.prompts.apis.large_fields import (
     check_length,
     convert,
     is_set,
-    parse_field,
+    parse_messages,
+    parse_once,
     read_object,
 )
 from tokend.text.prompts.apis.requests import Messages
 from tokend.text.prompts.chat import BILLING_LINE, Chat, function_tool
 from tokend.text.prompts.images.parts import LocatedPart, is_data_url
 from tokend.text.prompts.renderer import Renderer
+from tokend.text.prompts.reuse.memo import Memo
 from tokend.text.refusals import FieldNeedsEngine
 from tokend.text.spec import Json
 
 
-class _Tool(Struct, gc=False):
+class _Tool(Struct):
     name: str
     input_schema: Json
     # Anthropic's own tools, such as web search, have another type and no schema.
@@ -34,12 +37,12 @@ class _Tool(Struct, gc=False):
     defer_loading: bool | None = None
 
 
-class _ToolChange(Struct, gc=False):
+class _ToolChange(Struct):
     name: str = ""
     definition: _Tool | None = None
 
 
-class _ResultBlock(Struct, gc=False):
+class _ResultBlock(Struct):
     type: str
     source: Json | None = None
     text: str = ""
@@ -47,7 +50,7 @@ class _ResultBlock(Struct, gc=False):
     name: str | None = None
 
 
-class _Block(Struct, gc=False):
+class _Block(Struct):
     type: Literal[
         "text",
         "image",
@@ -70,7 +73,7 @@ class _Block(Struct, gc=False):
     tool: _ToolChange | None = None
 
 
-class _Turn(Struct, gc=False):
+class _Turn(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[_Block]
 
@@ -78,24 +81,27 @@ class _Turn(Struct, gc=False):
 _TURNS, _SYSTEM, _TOOLS = list[_Turn], str | list[_Block] | None, list[_Tool] | None
 
 
-def read_messages(body: Messages, renderer: Renderer) -> Chat:
+def read_messages(body: Messages, renderer: Renderer, memo: Memo) -> Chat:
     limits = renderer.limits
-    turns: list[_Turn] = parse_field(body.messages, "messages", _TURNS, limits)
+    turns = parse_messages(body.messages, "messages", _TURNS, limits, memo, _as_parsed)
     limits.check("max_chat_messages", len(turns), "a chat of {} messages")
-    given_system = parse_field(body.system, "system", _SYSTEM, limits) or ""
-    system = given_system if isinstance(given_system, str) else _system_text(given_system)
-    tools = _current_tools(parse_field(body.tools, "tools", _TOOLS, limits), turns)
-    messages: list[Json] = []
-    moved: list[str] = []
-    for index, turn in enumerate(turns):
-        if turn.role != "system":
-            messages += _messages_of(turn, f"messages[{index}]")
-        elif (text := _system_text(turn.content)) and renderer.needs_system_first:
-            moved.append(text)
-        elif text:
-            messages.append({"role": "system", "content": text})
-    if system or moved:
-        messages.insert(0, {"role": "system", "content": "".join([system, *moved])})
+    system = parse_once(body.system, "system", _SYSTEM, limits, memo, _system_text)
+    instructing = [turn for turn in turns if turn.role == "system"]
+    tools = _current_tools(
+        parse_once(body.tools, "tools", _TOOLS, limits, memo, _declared_tools), instructing
+    )
+
+    def convert_turns(start: int) -> list[list[Json]]:
+        return [
+            list(_messages_of(turn, f"messages[{index}]", renderer, memo))
+            for index, turn in enumerate(turns[start:], start)
+        ]
+
+    messages = list(chain.from_iterable(memo.extend(_messages_of, turns, convert_turns)))
+    if renderer.needs_system_first:
+        system = "".join([system, *(_system_text(turn.content) for turn in instructing)])
+    if system:
+        messages.insert(0, {"role": "system", "content": system})
     if messages or not (turns and renderer.takes_empty_chats):
         check_length(messages, "messages", limits)
     effort: str | None = body.output_config.effort if body.output_config else None
@@ -103,7 +109,7 @@ def read_messages(body: Messages, renderer: Renderer) -> Chat:
         effort = renderer.lowest_effort
     return Chat(
         messages,
-        None if tools is None else list(map(_as_function, tools)),
+        None if tools is None else memo.once(_as_function, tools, lambda: list(map(_as_function, tools))),
         reasoning_effort=effort,
         api="messages",
         template_args=read_object(body.chat_template_kwargs, "chat_template_kwargs", limits),
@@ -112,13 +118,27 @@ def read_messages(body: Messages, renderer: Renderer) -> Chat:
     )
 
 
-def _system_text(content: str | list[_Block]) -> str:
-    texts = [content] if isinstance(content, str) else [b.text or "" for b in content if b.type == "text"]
+def _as_parsed(turns: list[_Turn], start: int) -> list[_Turn]:
+    return turns
+
+
+def _declared_tools(tools: list[_Tool] | None) -> list[_Tool] | None:
+    return tools
+
+
+def _system_text(content: str | list[_Block] | None) -> str:
+    texts = (
+        [content] if isinstance(content, str) else [b.text or "" for b in content or () if b.type == "text"]
+    )
     return "".join(text for text in texts if not text.startswith(BILLING_LINE))
 
 
-def _messages_of(turn: _Turn, where: str) -> Iterator[Json]:
+def _messages_of(turn: _Turn, where: str, renderer: Renderer, memo: Memo) -> Iterator[Json]:
     """A user's tool results become messages of their own, before the rest of the turn."""
+    if turn.role == "system":
+        if not renderer.needs_system_first and (text := _system_text(turn.content)):
+            yield {"role": "system", "content": text}
+        return
     if isinstance(turn.content, str):
         yield {"role": turn.role, "content": turn.content}
         return
@@ -133,6 +153,8 @@ def _messages_of(turn: _Turn, where: str) -> Iterator[Json]:
         elif block.type == "thinking" and block.thinking is not None:
             thoughts.append(block.thinking)
         elif block.type == "tool_use":
+            if not block.id:  # It gets the time.
+                memo.forget()
             function = {"arguments": block.input or {}, "name": block.name or ""}
             calls.append(
                 {"id": block.id or f"call_{time.time():.0f}", "function": function, "type": "function"}
@@ -188,7 +210,7 @@ def _current_tools(declared: list[_Tool] | None, turns: list[_Turn]) -> list[_To
     changes = [
         (block.type == "tool_addition", block.tool)
         for turn in turns
-        if turn.role == "system" and isinstance(turn.content, list)
+        if isinstance(turn.content, list)
         for block in turn.content
         if block.type in ("tool_addition", "tool_removal") and block.tool
     ]
@@ -209,5 +231,5 @@ def _current_tools(declared: list[_Tool] | None, turns: list[_Turn]) -> list[_To
 
 
 def _as_function(tool: _Tool) -> Json:
-    tool.input_schema.setdefault("type", "object")
-    return function_tool(tool.name, tool.description, tool.input_schema, tool.strict, tool.defer_loading)
+    schema = tool.input_schema if "type" in tool.input_schema else tool.input_schema | {"type": "object"}
+    return function_tool(tool.name, tool.description, schema, tool.strict, tool.defer_loading)

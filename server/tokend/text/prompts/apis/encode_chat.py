@@ -1,5 +1,6 @@
 """Reads an EncodeChat request, whose messages reach the template with every key that they have."""
 
+import marshal
 from typing import Any
 
 from tokend.errors import InvalidInput
@@ -7,17 +8,33 @@ from tokend.text.prompts.apis.requests import EncodeChat
 from tokend.text.prompts.chat import Chat
 from tokend.text.prompts.json_input import parse_json
 from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.prompts.reuse.memo import Memo
 
 
-def read_encode_chat(body: EncodeChat, limits: RequestLimits) -> Chat:
+def read_encode_chat(body: EncodeChat, limits: RequestLimits, memo: Memo) -> Chat:
     if not isinstance(body.messages, list) or not body.messages:
         raise InvalidInput("messages must be a list of at least one message")
-    messages = [parsed_message(message, limits) for message in body.messages]
-    check_tools(tools := parsed_field(body.tools, "tools_json", list, limits))
+
+    def parse(start: int) -> list[Any]:
+        return [parsed_message(message, limits) for message in body.messages[start:]]
+
+    def parse_tools() -> Any:
+        check_tools(tools := parsed_field(body.tools, "tools_json", list, limits))
+        return tools
+
+    messages = (
+        memo.parse(parsed_message, list(map(_as_bytes, body.messages)), parse) if memo.is_on else parse(0)
+    )
+    tools = memo.once(check_tools, [body.tools], parse_tools)
     arguments = parsed_field(body.template_args, "template_args_json", dict, limits)
     if not isinstance(arguments, dict | None):
         raise InvalidInput("the template arguments must be an object")
     return Chat(messages, tools, body.add_generation_prompt, body.continue_final_message, arguments or {})
+
+
+def _as_bytes(message: Any) -> bytes:
+    """To know it by. The first byte keeps a parsed message from being taken for one in JSON."""
+    return b"j" + message if type(message) is bytes else b"p" + marshal.dumps(message, 2)
 
 
 def check_tools(tools: Any) -> None:

@@ -1,22 +1,29 @@
 """Parses the large fields of a request within the limits, and never holds the GIL for long."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Raw
 
-from tokend.errors import BadField
-from tokend.text.prompts.json_input import count_values, parse_json
+from tokend.errors import BadField, RequestError
+from tokend.text.prompts.json_input import count_values, parse_json, split_list
 from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.prompts.reuse.memo import Memo
 from tokend.text.spec import Json
+
+T = TypeVar("T")
 
 ABSENT = Raw()
 _NULL = Raw(b"null")
 # Work on this much JSON takes under a millisecond.
 _SLICE_BYTES = 128 << 10
+_ITEMS_AT_ONCE = 4096
+_LIST_OF_OBJECTS = re.compile(rb"\[\s*+\{")
 _HIGHEST_ID = 0xFFFFFFFF
 
 
@@ -26,10 +33,50 @@ def is_set(field: Raw) -> bool:
 
 def parse_field(field: Raw, name: str, kind: Any, limits: RequestLimits) -> Any:
     """The value as `kind`, a type that msgspec knows. An absent field counts as null."""
-    if len(field) > limits.max_json_values and memoryview(field)[0] != ord('"'):
+    if len(field) > limits.max_json_values:
+        _check_values(field, name, limits)
+    return convert(parse_json(field, name, limits.max_json_depth) if field else None, name, kind)
+
+
+def parse_messages(
+    field: Raw, name: str, kind: Any, limits: RequestLimits, memo: Memo, read: Callable[[Any, int], list[T]]
+) -> list[T]:
+    """`read` is given those that the memo lacks, as `kind`, and the index of the first.
+
+    It gives one result for each, which depends on nothing else. So `kind` and `read` name the stage.
+    """
+    if not memo.is_on or not _LIST_OF_OBJECTS.match(field):
+        return read(parse_field(field, name, kind, limits), 0)
+    if len(field) > limits.max_json_values:
+        _check_values(field, name, limits)
+    messages = memo.split(
+        bytes(field), lambda data: list(map(bytes, split_list(data, name, limits.max_json_depth)))
+    )
+
+    def parse(start: int) -> list[T]:
+        if start:
+            rest = Raw(b"[%b]" % b",".join(messages[start:]))
+            # Otherwise the whole is parsed, so that the error has the right place, and shows no reuse.
+            with suppress(RequestError):
+                return read(parse_field(rest, name, kind, limits), start)
+        return read(convert(parse_json(field, name, limits.max_json_depth), name, kind), 0)[start:]
+
+    return memo.parse(read, messages, parse)
+
+
+def parse_once(
+    field: Raw, name: str, kind: Any, limits: RequestLimits, memo: Memo, read: Callable[[Any], T]
+) -> T:
+    """`read` of the parsed field, or what it gave for the same bytes before."""
+    if not (memo.is_on and field):
+        return read(parse_field(field, name, kind, limits) if field else None)
+    return memo.once(read, [bytes(field)], lambda: read(parse_field(field, name, kind, limits)))
+
+
+def _check_values(field: Raw, name: str, limits: RequestLimits) -> None:
+    if memoryview(field)[0] != ord('"'):
         for values in accumulate(count_values(memoryview(field))):
             limits.check("max_json_values", values, f"{name}, with {{}} JSON values or more,")
-    return convert(parse_json(field, name, limits.max_json_depth) if field else None, name, kind)
 
 
 def read_object(field: Raw, name: str, limits: RequestLimits) -> Json:
@@ -39,6 +86,13 @@ def read_object(field: Raw, name: str, limits: RequestLimits) -> Json:
 def convert(value: Any, where: str, kind: Any) -> Any:
     """`where` is the value's path in the request, such as `input[2]`."""
     try:
+        # One call would hold the GIL throughout. A slice that fails would name the wrong index.
+        if type(value) is list and len(value) > _ITEMS_AT_ONCE:
+            with suppress(msgspec.ValidationError):
+                starts = range(0, len(value), _ITEMS_AT_ONCE)
+                return [
+                    each for at in starts for each in msgspec.convert(value[at : at + _ITEMS_AT_ONCE], kind)
+                ]
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         fault, _, path = str(error).partition(" - at `$")

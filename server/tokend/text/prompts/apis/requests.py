@@ -60,6 +60,8 @@ class Request(Struct, gc=False):
     return_text: bool = False
     # Who sent it, as the transport tells callers apart. Nothing is reused from one credential for another.
     credential: Hashable = None
+    # Its bytes, as they came.
+    size: int = 0
     # The reply will hold the ids as JSON.
     wants_json: bool = False
     # How much of the request was taken for images when memory was set aside for it.

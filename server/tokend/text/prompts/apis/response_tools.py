@@ -15,13 +15,13 @@ SEARCH_NAME = "tool_search"
 _AS_WRITTEN = json.JSONEncoder(ensure_ascii=False)
 
 
-class _Format(Struct, gc=False):
+class _Format(Struct):
     type: Literal["text", "grammar"]
     syntax: str = ""
     definition: str = ""
 
 
-class ResponseTool(Struct, gc=False):
+class ResponseTool(Struct):
     type: str
     name: Annotated[str, Meta(max_length=LONGEST_NAME)] = ""
     description: str | None = None

@@ -1,13 +1,14 @@
 """Reads a request of OpenAI's Responses API."""
 
+from bisect import bisect_left
 from collections import deque
 from itertools import groupby
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tokend.errors import BadField
-from tokend.text.prompts.apis.large_fields import check_length, parse_field, read_object
+from tokend.text.prompts.apis.large_fields import check_length, parse_messages, parse_once, read_object
 from tokend.text.prompts.apis.requests import Responses
 from tokend.text.prompts.apis.response_tools import (
     SEARCH_NAME,
@@ -21,11 +22,12 @@ from tokend.text.prompts.chat import Chat
 from tokend.text.prompts.images.parts import LocatedPart, is_image
 from tokend.text.prompts.renderer import Renderer
 from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.prompts.reuse.memo import Memo, same_length
 from tokend.text.refusals import FieldNeedsEngine
 from tokend.text.spec import Json
 
 
-class Item(Struct, gc=False):
+class Item(Struct):
     type: Literal[
         "message",
         "agent_message",
@@ -67,8 +69,8 @@ class ResponseInput(Struct, gc=False):
 _ITEMS, _TOOLS = str | list[Item], list[ResponseTool] | None
 
 
-def read_responses(body: Responses, renderer: Renderer) -> Chat:
-    given = _read_input(body, renderer.limits)
+def read_responses(body: Responses, renderer: Renderer, memo: Memo) -> Chat:
+    given = _read_input(body, renderer.limits, memo)
     if renderer.reads_items:
         return Chat(
             [],
@@ -77,15 +79,31 @@ def read_responses(body: Responses, renderer: Renderer) -> Chat:
             api="responses",
             items=given,
         )
-    return _as_chat(given, renderer.prints_references)
+    return _as_chat(given, renderer.prints_references, memo)
 
 
-def _read_input(body: Responses, limits: RequestLimits) -> ResponseInput:
-    given: str | list[Item] = parse_field(body.input, "input", _ITEMS, limits)
-    items = [Item(role="user", content=given)] if isinstance(given, str) else given
+def _read_input(body: Responses, limits: RequestLimits, memo: Memo) -> ResponseInput:
+    items = parse_messages(body.input, "input", _ITEMS, limits, memo, _checked_items)
     if items or not body.instructions:
         check_length(items, "input", limits)
-    for index, item in enumerate(items):
+    additions = [tool for item in items if item.type == "additional_tools" for tool in item.tools or ()]
+    tools = parse_once(body.tools, "tools", _TOOLS, limits, memo, _listed_tools)
+    return ResponseInput(
+        body.instructions,
+        [item for item in items if item.type != "additional_tools"],
+        with_additions(tools, additions) if additions else tools,
+        body.reasoning.effort if body.reasoning else None,
+        read_object(body.chat_template_kwargs, "chat_template_kwargs", limits),
+    )
+
+
+def _listed_tools(tools: list[ResponseTool] | None) -> list[ResponseTool]:
+    return tools or []
+
+
+def _checked_items(given: str | list[Item], start: int) -> list[Item]:
+    items = [Item(role="user", content=given)] if isinstance(given, str) else given
+    for index, item in enumerate(items, start):
         if item.type == "item_reference":
             raise FieldNeedsEngine(
                 "input", "is an item_reference, to stored state; send the item", f"input[{index}]"
@@ -96,24 +114,18 @@ def _read_input(body: Responses, limits: RequestLimits) -> ResponseInput:
             if isinstance(parts, list):
                 _locate_images(parts, f"input[{index}].{key}")
         if item.type == "agent_message":
-            items[index] = Item(role="user", content=_agents_parts(item.content, f"input[{index}].content"))
-    additions = [tool for item in items if item.type == "additional_tools" for tool in item.tools or ()]
-    return ResponseInput(
-        body.instructions,
-        [item for item in items if item.type != "additional_tools"],
-        with_additions(parse_field(body.tools, "tools", _TOOLS, limits) or [], additions),
-        body.reasoning.effort if body.reasoning else None,
-        read_object(body.chat_template_kwargs, "chat_template_kwargs", limits),
-    )
+            items[index - start] = Item(
+                role="user", content=_agents_parts(item.content, f"input[{index}].content")
+            )
+    return items
 
 
-def _as_chat(given: ResponseInput, prints_references: bool) -> Chat:
-    tools = as_functions(given.tools) if given.tools else None
-    referable = frozenset(tool["function"]["name"] for tool in tools) if tools and prints_references else None
-    _pair_searches(given.items)
-    messages = [{"role": "system", "content": given.instructions}] if given.instructions else []
-    for item in given.items:
-        _add(item, messages, referable or frozenset())
+def _as_chat(given: ResponseInput, prints_references: bool, memo: Memo) -> Chat:
+    tools = memo.once(as_functions, given.tools, lambda: as_functions(given.tools)) if given.tools else None
+    referable = frozenset(tool["function"]["name"] for tool in tools or () if prints_references)
+    messages = _messages(_with_paired_searches(given.items), referable, memo)
+    if given.instructions:
+        messages = [{"role": "system", "content": given.instructions}, *messages]
     if not messages:
         raise BadField("input", "must have at least one message")
     last = given.items[-1] if given.items else Item()
@@ -127,6 +139,21 @@ def _as_chat(given: ResponseInput, prints_references: bool) -> Chat:
         template_args=given.template_args,
         api="responses",
     )
+
+
+def _messages(items: list[Item], referable: frozenset[str], memo: Memo) -> list[Json]:
+    names = sorted(referable)
+    # `lengths` is the number of messages after each item.
+    old_items, old_names, messages, lengths = map(list, memo.lists(_messages) or [()] * 4)
+    start = same_length(old_items, items) if old_names == names else 0
+    # The next item may add to the last message, so that one is made again.
+    start = bisect_left(lengths, lengths[start - 1]) if start else 0
+    del lengths[start:], messages[lengths[-1] if lengths else 0 :]
+    for item in items[start:]:
+        _add(item, messages, referable)
+        lengths.append(len(messages))
+    memo.keep(_messages, items, names, messages, lengths)
+    return messages
 
 
 def _locate_images(parts: list[str | Json], where: str) -> None:
@@ -207,14 +234,17 @@ def _first_text(content: str | list[str | Json] | None) -> str:
     return text
 
 
-def _pair_searches(items: list[Item]) -> None:
+def _with_paired_searches(given: list[Item]) -> list[Item]:
     """A search's output that names no call belongs to the oldest call that has none."""
-    answered = {item.call_id for item in items if item.type == "tool_search_output"}
+    answered = {item.call_id for item in given if item.type == "tool_search_output"}
+    items = list(given)
     waiting: deque[str | None] = deque()
-    for item in items:
+    for index, item in enumerate(given):
         if item.type == "tool_search_call":
-            item.call_id = item.call_id or item.id or ""
+            if not item.call_id:
+                item = items[index] = structs.replace(item, call_id=item.id or "")
             if item.call_id not in answered:
                 waiting.append(item.call_id)
         elif item.type == "tool_search_output" and item.call_id is None:
-            item.call_id = waiting.popleft() if waiting else item.id
+            items[index] = structs.replace(item, call_id=waiting.popleft() if waiting else item.id)
+    return items

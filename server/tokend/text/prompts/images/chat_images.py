@@ -6,6 +6,8 @@ The template writes one placeholder for each, and the prompt is encoded like any
 that are left over stay as they are.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from msgspec import structs
 
@@ -32,8 +34,8 @@ class ChatImages:
     def __init__(self, model: Model, limits: RequestLimits) -> None:
         self._model, self._limits = model, limits
         self._family: ImageFamily | None = None
-        # The embeddings and the hash of each image.
-        self.found: list[tuple[int, str]] = []
+        # The embeddings, the hash and the bytes of base64 of each image.
+        self.found: list[tuple[int, str, int]] = []
         self._tokens = self.inline_bytes = 0
 
     def add(self, part: Json, where: str) -> None:
@@ -56,8 +58,15 @@ class ChatImages:
             raise OverLimit(
                 "the number of ids for the chat's images", limits.max_image_tokens, "--max-image-tokens"
             )
-        self.found.append((count, image.hash))
+        self.found.append((count, image.hash, image.inline_bytes))
         self.inline_bytes += image.inline_bytes
+
+    def restore(self, found: Sequence[tuple[int, str, int]]) -> None:
+        """Starts with images that an earlier request had, under the same kwargs."""
+        if found:
+            self._family, self.found = self._configured_family(""), list(found)
+            self._tokens = sum(count for count, _, _ in found)
+            self.inline_bytes = sum(size for _, _, size in found)
 
     def with_placeholders(self, text: str, images: int, where: str) -> str:
         """A message for a template that takes only strings: the placeholders that its text lacks go first."""
@@ -90,7 +99,7 @@ class ChatImages:
                 "them in roles where the chat template writes them, such as user; turn split_special_tokens "
                 "off; and if the template takes only strings, turn content escaping off"
             )
-        images = [family.ids(count) for count, _ in self.found]
+        images = [family.ids(count) for count, _, _ in self.found]
         offsets = np.frombuffer(encoded.offsets, np.uint32).reshape(-1, 2) if encoded.offsets else None
         prompt = Expansion.of(ids, offsets, places, images)
         family.after_expansion(prompt)
@@ -99,7 +108,7 @@ class ChatImages:
         embed_id = family.embed_id
         encoded.images = [
             ImageSpan(start, len(own), digest, None if embed_id is None else (own == embed_id).tobytes())
-            for start, own, (_, digest) in zip(prompt.starts.tolist(), images, self.found, strict=True)
+            for start, own, (_, digest, _) in zip(prompt.starts.tolist(), images, self.found, strict=True)
         ]
 
     def _configured_family(self, where: str) -> ImageFamily:

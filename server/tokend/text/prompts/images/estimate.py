@@ -7,8 +7,6 @@ from msgspec import Raw
 
 from tokend.errors import InvalidInput
 
-# A regex finds these in half the time that `in` takes, and needs no copy.
-_ANY_IMAGE, _ANY_DATA = re.compile(b'"image'), re.compile(b'"data')
 # A data URL, or the `data` of Anthropic's source with a format's signature. In a text, a quote is escaped.
 _INLINE = re.compile(rb'(?<!\\)"data(?::image|"\s{0,9}:\s{0,9}"(?:\\?/9j|iVBOR|UklGR|R0lGO))')
 _MOST_STRINGS = 4096
@@ -30,14 +28,13 @@ NO_IMAGES = Estimate()
 
 def scan(buffer: bytes | Raw) -> tuple[int, int]:
     """The bytes of base64, and at least the number of images. It skips the base64 with memchr."""
-    if not _ANY_IMAGE.search(buffer):
-        return 0, 0
     json = bytes(buffer)
+    if b'"image' not in json:
+        return 0, 0
     inline = parts = position = 0
     for _ in range(_MOST_STRINGS):
-        if not (found := _ANY_DATA.search(json, position)):
+        if (start := json.find(b'"data', position)) < 0:
             break
-        start = found.start()
         parts += json.count(b'"image', position, start)
         position = start + 1
         if (opening := _INLINE.match(json, start)) and (end := json.find(b'"', opening.end())) > 0:

@@ -1,5 +1,6 @@
 """Messages as vLLM gives them to a template, and to the renderers that stand in for one."""
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from tokend.errors import InvalidInput
@@ -8,9 +9,11 @@ from tokend.text.prompts.images.chat_images import ChatImages
 from tokend.text.prompts.images.parts import is_image
 from tokend.text.prompts.json_input import ArgumentsParser
 from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.prompts.reuse.memo import NO_MEMO, Memo, same_length
 from tokend.text.refusals import NeedsEngine
 from tokend.text.spec import Json
 
+_TALLY_BYTES = 144
 # The key that holds the text, by type of part.
 TEXT_KEYS = {
     "text": "text",
@@ -39,14 +42,43 @@ _KNOWN_KEYS = frozenset(
 
 
 def vllm_messages(
-    messages: list[Json], as_parts: bool, images: ChatImages, limits: RequestLimits
+    messages: list[Json], as_parts: bool, images: ChatImages, limits: RequestLimits, memo: Memo = NO_MEMO
 ) -> list[Json]:
     """Content is one string, or a list of parts if `as_parts`. The arguments of calls are parsed."""
+
+    def convert(message: Json, index: int, parser: ArgumentsParser) -> Json:
+        return _message(message, _content(message, as_parts, images, index), parser)
+
+    return convert_each((vllm_messages, as_parts), messages, convert, images, limits, memo)
+
+
+def convert_each(
+    name: Hashable,
+    messages: list[Json],
+    convert: Callable[[Json, int, ArgumentsParser], Json],
+    images: ChatImages,
+    limits: RequestLimits,
+    memo: Memo,
+) -> list[Json]:
+    """Those that the memo has are skipped, and their images and JSON values are counted as they were."""
     parser = ArgumentsParser(limits)
-    return [
-        _message(message, _content(message, as_parts, images, index), parser)
-        for index, message in enumerate(messages)
-    ]
+    if not memo.is_on:
+        return [convert(message, index, parser) for index, message in enumerate(messages)]
+    settings = [images.kwargs, images.media_kwargs]
+    old_messages, old_settings, old_converted, found = memo.lists(name) or [()] * 4
+    start = same_length(old_messages, messages) if same_length(old_settings, settings) == 2 else 0
+    # The values and the images so far, after each message.
+    converted, tallies = list(old_converted[:start]), (memo.state(name) or [])[:start]
+    if start:
+        parser.values, image_count = tallies[-1]
+        images.restore(found[:image_count])
+    for index, message in enumerate(messages[start:], start):
+        converted.append(convert(message, index, parser))
+        tallies.append((parser.values, len(images.found)))
+    memo.keep(
+        name, messages, settings, converted, images.found, state=tallies, size=_TALLY_BYTES * len(tallies)
+    )
+    return converted
 
 
 def _message(given: Json, content: str | list[Json], parser: ArgumentsParser) -> Json:

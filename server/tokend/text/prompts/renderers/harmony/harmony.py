@@ -3,7 +3,7 @@
 Harmony encodes each text apart, as plain text. So a marker in a message never becomes a control token.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import date
 from enum import Enum
 
@@ -22,6 +22,10 @@ from tokend.text.prompts.renderers.harmony.turns import (
     of_messages,
 )
 from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.prompts.reuse.memo import Memo
+
+# The pieces and the text before a turn's content, and those after it.
+_Frame = tuple[list[int | bytes], bytes, list[int | bytes], bytes]
 
 
 class Control(Enum):
@@ -47,25 +51,41 @@ class HarmonyRenderer(Renderer):
         super().__init__(model, limits)
         ids = {token.content: token.id for token in model.added_tokens}
         self._ids = {control: ids[control.value] for control in Control}
-        self._spellings = {ids[control.value]: control.value.encode() for control in Control}
+        self._reply = self._written([Control.START, "assistant"])
 
     def render(self, chat: Chat, images: ChatImages, budget: Budget) -> Prompt:
         dialogue = of_input(chat.items) if chat.items else of_messages(chat)
-        turns = [*self._opening(dialogue, budget), *_without_old_analysis(dialogue.turns)]
-        written = [piece for turn in turns for piece in _pieces(turn)] + [Control.START, "assistant"]
-        pieces = [piece.encode() if isinstance(piece, str) else self._ids[piece] for piece in written]
-        text = b"".join([piece if isinstance(piece, bytes) else self._spellings[piece] for piece in pieces])
+        pieces: list[int | bytes] = []
+        texts: list[bytes] = []
+        frames: dict[tuple[str, str | None, str | None], _Frame] = {}
+        for turn in (*self._opening(dialogue, budget, chat.memo), *_without_old_analysis(dialogue.turns)):
+            if (kind := (turn.author, turn.channel, turn.recipient)) not in frames:
+                *opening, closing = _frame(turn)
+                frames[kind] = *self._written(opening), *self._written([closing])
+            header, header_text, end, end_text = frames[kind]
+            content = list(map(str.encode, turn.texts))
+            pieces += *header, *content, *end
+            texts += header_text, *content, end_text
+        pieces += self._reply[0]
+        text = b"".join([*texts, self._reply[1]])
         budget.check_size(len(text))
         return Prompt(text, pieces)
 
-    def _opening(self, dialogue: Dialogue, budget: Budget) -> Iterator[Turn]:
+    def _written(self, parts: Sequence[str | Control]) -> tuple[list[int | bytes], bytes]:
+        """As pieces, and as text."""
+        text = "".join([part if isinstance(part, str) else part.value for part in parts])
+        return [part.encode() if isinstance(part, str) else self._ids[part] for part in parts], text.encode()
+
+    def _opening(self, dialogue: Dialogue, budget: Budget, memo: Memo) -> Iterator[Turn]:
         today = self.model.render_settings.date or date.today().isoformat()
         functions, instructions = dialogue.functions, dialogue.instructions
         yield Turn("system", [system_text(today, dialogue.reasoning_effort, bool(functions))])
         if instructions or dialogue.has_tools:
             sections = [] if instructions is None else instructions_turn(instructions).texts
             if functions:
-                sections.append(tools_text(functions, budget.check_size))
+                sections.append(
+                    memo.once(tools_text, functions, lambda: tools_text(functions, budget.check_size))
+                )
             yield Turn("developer", ["\n\n".join(sections)])
 
 
@@ -86,7 +106,8 @@ def _without_old_analysis(turns: list[Turn]) -> list[Turn]:
     return [turn for turn in turns[:last] if turn.channel != "analysis"] + turns[last:]
 
 
-def _pieces(turn: Turn) -> Iterator[str | Control]:
+def _frame(turn: Turn) -> Iterator[str | Control]:
+    """All but its texts, which go before the last."""
     is_call = turn.author == "assistant" and turn.recipient is not None
     if is_call:
         # vLLM keeps the header of the format's first version here, which the library no longer writes.
@@ -102,4 +123,4 @@ def _pieces(turn: Turn) -> Iterator[str | Control]:
             yield from (Control.CHANNEL, turn.channel)
         if turn.recipient:
             yield f" to={turn.recipient}"
-    yield from (Control.MESSAGE, *turn.texts, Control.CALL if is_call else Control.END)
+    yield from (Control.MESSAGE, Control.CALL if is_call else Control.END)

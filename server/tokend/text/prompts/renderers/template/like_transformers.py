@@ -35,7 +35,7 @@ class TemplateRenderer(Renderer):
 
     def render(self, chat: Chat, images: ChatImages, budget: Budget) -> Prompt:
         template = self.template(chat.tools is not None)
-        return self._write(template, chat, template.prepared(chat.messages, images), budget)
+        return self._write(template, chat, template.prepared(chat, images), budget)
 
     def template(self, has_tools: bool) -> ChatTemplate:
         """The one that `transformers` would choose. Raises InvalidInput if the model has none."""
@@ -58,7 +58,7 @@ class TemplateRenderer(Renderer):
         self, template: ChatTemplate, chat: Chat, variables: Json, text: bytes, escaper: Escaper
     ) -> Spans:
         if template not in self._tagged:
-            self._tagged[template] = TaggedTemplate(template, escaper)
+            self._tagged[template] = TaggedTemplate(template, escaper, ChatImages(self.model, self.limits))
         return self._tagged[template].own_tokens(chat, variables, text)
 
 

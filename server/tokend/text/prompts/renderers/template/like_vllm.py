@@ -51,7 +51,7 @@ class VllmTemplateRenderer(TemplateRenderer):
                 chat, tools=chat.tools if tools is None else tools, template_args=arguments
             )
         template = self.template(chat.tools is not None)
-        messages = vllm_messages(chat.messages, self._takes_parts(template), images, self.limits)
+        messages = vllm_messages(chat.messages, self._takes_parts(template), images, self.limits, chat.memo)
         if not template.knows_developer and "developer" in map(_ROLE, messages):
             messages = _developer_as_system(messages)
         return self._write(template, chat, messages, budget)

@@ -17,6 +17,7 @@ from tokend.text.prompts.budget import Budget
 from tokend.text.prompts.chat import Chat
 from tokend.text.prompts.escaping.controls import longest_of
 from tokend.text.prompts.escaping.escaper import Escaper, Spans
+from tokend.text.prompts.images.chat_images import ChatImages
 from tokend.text.prompts.renderers.template.jinja.sandbox import SANDBOX, compile_template, parse_template
 from tokend.text.prompts.renderers.template.samples import SAMPLE_CHATS
 from tokend.text.prompts.renderers.template.template import ChatTemplate, render
@@ -50,7 +51,7 @@ SANDBOX.filters["_untagged"] = _untagged
 
 
 class TaggedTemplate:
-    def __init__(self, template: ChatTemplate, escaper: Escaper) -> None:
+    def __init__(self, template: ChatTemplate, escaper: Escaper, no_images: ChatImages) -> None:
         self._controls = controls = escaper.controls
         self._role_tokens = {
             token: (match[1], match[2]) for token in controls if (match := _ROLE_TOKEN.fullmatch(token))
@@ -65,7 +66,9 @@ class TaggedTemplate:
             self._tag_role_tokens(list(_concatenated(joined)))
         _hide_tags_from_tests(tree)
         self._compiled = compile_template(tree)
-        self._is_traceable = all(self._leaves_whole(template, escaper, chat) for chat in SAMPLE_CHATS)
+        self._is_traceable = all(
+            self._leaves_whole(template, escaper, chat, no_images) for chat in SAMPLE_CHATS
+        )
 
     def own_tokens(self, chat: Chat, variables: Json, prompt: bytes) -> Spans:
         if not self._is_traceable:
@@ -75,8 +78,10 @@ class TaggedTemplate:
             )
         return self._trace(chat, variables, prompt)
 
-    def _leaves_whole(self, template: ChatTemplate, escaper: Escaper, harmless: Chat) -> bool:
-        variables = template.variables(harmless, template.prepared(harmless.messages))
+    def _leaves_whole(
+        self, template: ChatTemplate, escaper: Escaper, harmless: Chat, images: ChatImages
+    ) -> bool:
+        variables = template.variables(harmless, template.prepared(harmless, images))
         prompt = template.try_render(harmless, variables)
         try:
             return not prompt or not escaper.cuts(prompt, self._trace(harmless, variables, prompt))

@@ -11,6 +11,7 @@ from tokend.text.prompts.chat import Chat
 from tokend.text.prompts.images.chat_images import ChatImages
 from tokend.text.prompts.renderers.template.content_format import detect_formats, loops_over_parts
 from tokend.text.prompts.renderers.template.jinja.growth import current_budget
+from tokend.text.prompts.renderers.template.jinja.resuming import RenderContext
 from tokend.text.prompts.renderers.template.jinja.sandbox import (
     SANDBOX,
     TemplateRefusal,
@@ -44,8 +45,8 @@ class ChatTemplate:
         self.loops_over_parts = loops_over_parts(tree)
         self._formats = detect_formats(tree, lambda messages: self._sample(Chat(messages)) or "")
 
-    def prepared(self, messages: list[Json], images: ChatImages | None = None) -> list[Json]:
-        return prepare_messages(messages, self._formats, self._limits, images)
+    def prepared(self, chat: Chat, images: ChatImages) -> list[Json]:
+        return prepare_messages(chat.messages, self._formats, self._limits, images, chat.memo)
 
     def variables(self, chat: Chat, messages: list[Json]) -> Json:
         """Any number of renders from the result see the same values, the time included."""
@@ -98,8 +99,9 @@ class ChatTemplate:
 def render(template: Template, chat: Chat, variables: Json, budget: Budget) -> bytes:
     restore = current_budget.set(budget)
     try:
-        context = template.new_context({**SANDBOX.globals, **variables}, shared=True)
-        text = budget.collect(template.root_render_func(context))
+        text = RenderContext(SANDBOX, {**SANDBOX.globals, **variables}, None, template.blocks).run(
+            template, budget, chat.memo
+        )
     except InvalidInput:
         raise
     except TemplateRefusal as refusal:

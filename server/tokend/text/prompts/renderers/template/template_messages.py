@@ -2,14 +2,20 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, cast
 
 from tokend.errors import InvalidInput
 from tokend.text.prompts.images.chat_images import ChatImages
 from tokend.text.prompts.images.parts import is_image
 from tokend.text.prompts.json_input import ArgumentsParser
-from tokend.text.prompts.renderers.vllm_messages import TEXT_KEYS, refuse_media, with_parsed_arguments
+from tokend.text.prompts.renderers.vllm_messages import (
+    TEXT_KEYS,
+    convert_each,
+    refuse_media,
+    with_parsed_arguments,
+)
 from tokend.text.prompts.request_limits import RequestLimits
+from tokend.text.prompts.reuse.memo import Memo
 from tokend.text.spec import Json
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -23,30 +29,28 @@ class ContentFormat(Enum):
     EITHER = auto()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ContentFormats:
     by_role: dict[str, ContentFormat]
     otherwise: ContentFormat
 
 
 def prepare_messages(
-    messages: Any, formats: ContentFormats, limits: RequestLimits, images: ChatImages | None = None
+    messages: list[Any], formats: ContentFormats, limits: RequestLimits, images: ChatImages, memo: Memo
 ) -> list[Json]:
     takes_strings = ContentFormat.PARTS not in formats.by_role.values()
-    parser = ArgumentsParser(limits)
-    return [
-        message
-        if takes_strings
-        and type(message) is dict
-        and len(message) == 2
-        and type(message.get("role")) is type(message.get("content")) is str
-        else _prepare(message, f"messages[{index}]", formats, parser, images)
-        for index, message in enumerate(messages)
-    ]
+
+    def convert(message: Any, index: int, parser: ArgumentsParser) -> Json:
+        is_plain = type(message) is dict and len(message) == 2
+        if takes_strings and is_plain and type(message.get("role")) is type(message.get("content")) is str:
+            return cast(Json, message)
+        return _prepare(message, f"messages[{index}]", formats, parser, images)
+
+    return convert_each(formats, messages, convert, images, limits, memo)
 
 
 def _prepare(
-    given: Any, where: str, formats: ContentFormats, parser: ArgumentsParser, images: ChatImages | None
+    given: Any, where: str, formats: ContentFormats, parser: ArgumentsParser, images: ChatImages
 ) -> Json:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise InvalidInput(f"{where} must be an object with a string 'role'")
@@ -66,9 +70,7 @@ def _prepare(
     return message
 
 
-def _content(
-    content: Any, where: str, content_format: ContentFormat, images: ChatImages | None
-) -> str | list[Json]:
+def _content(content: Any, where: str, content_format: ContentFormat, images: ChatImages) -> str | list[Json]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}] if content_format is ContentFormat.PARTS else content
     if not isinstance(content, list):
@@ -77,16 +79,16 @@ def _content(
     if content_format is ContentFormat.STRING:
         texts = [part[TEXT_KEYS[part["type"]]] for part in parts if part["type"] != "image"]
         text = "\n".join(filter(None, texts))
-        return images.with_placeholders(text, len(parts) - len(texts), where) if images else text
+        return images.with_placeholders(text, len(parts) - len(texts), where)
     return parts
 
 
-def _part(part: Any, where: str, images: ChatImages | None) -> Json:
+def _part(part: Any, where: str, images: ChatImages) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, dict):
         raise InvalidInput(f'{where} must be an object such as {{"type": "text", "text": "..."}}')
-    if images is not None and is_image(part):
+    if is_image(part):
         images.add(part, where)
         return {"type": "image"}
     kind = str(part.get("type") or ("text" if "text" in part else next(iter(part), "text")))

@@ -20,6 +20,8 @@ _SEARCHES = {
     *("count", "find", "rfind", "index", "rindex", "startswith", "endswith", "partition", "rpartition"),
     *("strip", "lstrip", "rstrip", "removeprefix", "removesuffix", "join", "isspace", "isascii"),
 }
+# Values come from JSON or from a template, and neither can make a cycle.
+_USUAL_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 
 
 def printable(value: Any) -> Any:
@@ -47,6 +49,8 @@ def tojson(
     sort_keys: bool = False,
 ) -> str:
     """Unlike Jinja's own, it keeps key order and leaves `<` and non-ASCII text alone."""
+    if not (ensure_ascii or sort_keys or indent is not None or separators is not None or is_large(value)):
+        return _USUAL_JSON.encode(value)
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
@@ -29,8 +30,16 @@ from tokend.text.prompts.renderers.template.jinja.growth import (
 )
 from tokend.text.prompts.renderers.template.jinja.large_values import MAX_CHARS, call_method, printable
 from tokend.text.prompts.renderers.template.jinja.lookups import CANDIDATES_FILTER, candidates, index_lookups
-from tokend.text.prompts.renderers.template.jinja.loops import NUMBERED_FILTER, LoopRewriter, numbered
+from tokend.text.prompts.renderers.template.jinja.loops import (
+    NEIGHBOUR_FILTER,
+    NUMBERED_FILTER,
+    neighbour,
+    number_loops,
+    numbered,
+)
+from tokend.text.prompts.renderers.template.jinja.resuming import CONTEXT_FILTERS
 from tokend.text.prompts.renderers.template.jinja.scans import break_finished_scans
+from tokend.text.prompts.renderers.template.jinja.tracking import resumable_loops, track_reads
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN_METHODS: dict[type, frozenset[str]] = {
@@ -74,41 +83,42 @@ class _Namespace(Namespace):
     def __setitem__(self, name: str, value: Any) -> None:
         if name[:1] == "_":
             raise SecurityError(f"a namespace cannot hold {name!r}, which starts with an underscore")
-        if type(value) is not bool:
-            _check_length(value)
-        self.__dict__[name] = value
+        self.__dict__[name] = _sized(value)
 
     def __repr__(self) -> str:
         return f"<Namespace {self.__dict__!r}>"
 
 
-def _check_length(value: Any) -> None:
+def _sized(value: Any) -> Any:
     if isinstance(value, (str, list, tuple)):
         check_size(len(value))
+    return value
 
 
 def _raise_exception(message: Any) -> NoReturn:
     raise TemplateRefusal(message)
 
 
-class _Memo(dict[str, Any]):
-    """Like `functools.cache`, but cheap enough to make for every render."""
+def _bound(context: Context, function: Any) -> Callable[..., Any]:
+    return partial(SANDBOX.call, context, function)
 
-    def __init__(self, compute: Callable[[str], Any]) -> None:
-        self._compute = compute
 
-    def __missing__(self, key: str) -> Any:
-        value = self[key] = self._compute(key)
-        return value
+def _new_namespace(context: Context, function: Any, fields: dict[str, Any]) -> Any:
+    """For fields that are checked already."""
+    if function is not _Namespace:
+        return SANDBOX.call(context, function, **fields)
+    namespace = object.__new__(_Namespace)
+    namespace.__dict__ = fields
+    return namespace
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = BoundedCodeGenerator
     intercepted_binops = frozenset({"*", "**"})
     # For the generated code.
-    limits = staticmethod(current_budget.get)
+    budget = staticmethod(current_budget.get)
     clock = staticmethod(time.monotonic)
-    memoize = staticmethod(lambda compute: _Memo(compute).__getitem__)
+    inlined = _Namespace, _new_namespace, _sized, _bound, safe_range
 
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
@@ -116,6 +126,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.filters |= bounded_filters(self.filters) | {
             CANDIDATES_FILTER: candidates,
             NUMBERED_FILTER: numbered,
+            NEIGHBOUR_FILTER: neighbour,
+            **CONTEXT_FILTERS,
             PRINTABLE_FILTER: printable,
         }
         self.globals.update(raise_exception=_raise_exception, namespace=_Namespace)
@@ -154,7 +166,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if type(function) is not BuiltinMethodType or type(owner := function.__self__) not in _PLAIN_METHODS:
             # A macro that calls itself could double its argument each time.
             for argument in (*args, *kwargs.values()) if kwargs else args:
-                _check_length(argument)
+                _sized(argument)
             if type(function) is Macro:
                 return function(context.eval_ctx, *args, **kwargs)
             return super().call(context, function, *args, **kwargs)
@@ -184,8 +196,11 @@ def compile_template(tree: nodes.Template) -> Template:
     try:
         break_finished_scans(tree)
         index_lookups(tree)
+        number_loops(tree, loops := resumable_loops(tree))
+        track_reads(tree, loops)
         mark_printed(tree)
-        return SANDBOX.from_string(LoopRewriter().visit(tree).set_environment(SANDBOX))
+        tree.set_environment(SANDBOX)
+        return SANDBOX.from_string(tree)
     except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
         raise _broken(error) from None
 
