@@ -37,13 +37,15 @@ _SETTINGS: list[Json] = [
 ]
 
 
-def history(random: Random, api: str, steps: int, has_images: bool = False) -> Iterator[Json]:
-    """The bodies of one conversation's requests."""
-    writer = _Writer(random, api, has_images)
+def history(
+    random: Random, api: str, steps: int, has_images: bool = False, thinks: bool = True
+) -> Iterator[Json]:
+    """The bodies of one conversation's requests. Mistral refuses reasoning, and template arguments."""
+    writer, choices = _Writer(random, api, has_images, thinks), _SETTINGS if thinks else [{}]
     # Many templates refuse tools, or a system message.
     tools = writer.tools() if random.random() < 0.7 else None
     system = writer.text() if random.random() < 0.6 else None
-    turns, settings = [writer.question()], random.choice(_SETTINGS)
+    turns, settings = [writer.question()], random.choice(choices)
 
     def turn() -> list[Json]:
         return writer.calls() if tools and random.random() < 0.7 else writer.answer() + writer.question()
@@ -63,7 +65,7 @@ def history(random: Random, api: str, steps: int, has_images: bool = False) -> I
         elif change < 0.89:
             tools = tools and tools[: random.randint(1, 3)] + writer.tools()[:1]
         elif change < 0.93:
-            settings = random.choice(_SETTINGS)
+            settings = random.choice(choices)
         elif change < 0.96:
             system = system and writer.text()
         messages = [message for each in turns for message in each]
@@ -81,8 +83,8 @@ def history(random: Random, api: str, steps: int, has_images: bool = False) -> I
 
 
 class _Writer:
-    def __init__(self, random: Random, api: str, has_images: bool) -> None:
-        self._random, self._api, self._has_images = random, api, has_images
+    def __init__(self, random: Random, api: str, has_images: bool, thinks: bool) -> None:
+        self._random, self._api, self._has_images, self._thinks = random, api, has_images, thinks
 
     def text(self) -> str:
         return "a" + "".join(self._random.choices(_WORDS, k=self._random.choice([0, 3, 30])))
@@ -117,7 +119,7 @@ class _Writer:
         return messages + [fixed | {id_key: each, text_key: self.text()} for each in ids]
 
     def _assistant(self, text: str, calls: list[tuple[str, str, Json]]) -> list[Json]:
-        thoughts = [self.text()] * (self._random.random() < 0.4)
+        thoughts = [self.text()] * (self._thinks and self._random.random() < 0.4)
         blocks: list[Json]
         if self._api == "messages":
             blocks = [{"type": "thinking", "thinking": thought} for thought in thoughts]

@@ -54,7 +54,7 @@ def differences(model: Model, seeds: range, steps: int, **fields: Any) -> Iterat
     has_images = not isinstance(model.image_family, str)
     for seed in seeds:
         api = APIS[seed % len(APIS)]
-        for step, given in enumerate(history(Random(seed), api, steps, has_images)):
+        for step, given in enumerate(history(Random(seed), api, steps, has_images, not model.tekken)):
             expected = outcome(encoder, body := body_of(api, given), False, **fields)
             if outcome(encoder, body, True, **fields) != expected:
                 yield f"seed {seed}, {api}, step {step}"

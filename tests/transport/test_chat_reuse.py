@@ -25,7 +25,7 @@ def test_every_reply_is_that_of_a_server_with_no_cache(servers, api):
     def replies(server):
         with server.client() as client:
             for body in AgentChat(writer_of(read_corpus(), 0), 0, 50 << 10).bodies(api):
-                yield post(server.http, PATHS[api], **body, request_id="r")
+                yield post(server.http, PATHS[api], **body) | {"request_id": "random"}
                 yield post(server.http, "/tokenize", **body) if api == "chat" else None
                 yield (rendered := client.render(body, api, return_text=True)).ids, rendered.text
                 if api == "chat":

@@ -193,6 +193,8 @@ def test_continuing_the_final_message():
     assert render("{{ messages[0].content | trim }}!", [assistant("so ")], **fields) == "so"
     with pytest.raises(InvalidInput, match="leaves out"):
         render("nothing", [assistant("so ")], **fields)
+    with pytest.raises(InvalidInput, match="leaves out"):
+        render("{{ messages[0].content[1:] }}", [assistant("so ")], **fields)
 
 
 BAD_CHATS = [

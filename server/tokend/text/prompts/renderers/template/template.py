@@ -115,7 +115,11 @@ def render(template: Template, chat: Chat, variables: Json, budget: Budget) -> b
         ) from None
     finally:
         current_budget.reset(restore)
-    return _cut_at_end_sentinel(text) if chat.continue_final_message else text
+    return (
+        _cut_at_end_sentinel(text, variables["messages"][-1]["content"])
+        if chat.continue_final_message
+        else text
+    )
 
 
 def _quote(error: Exception) -> str:
@@ -134,11 +138,12 @@ def _with_end_sentinel(message: Json) -> Json:
     raise InvalidInput("continue_final_message is on, but the final message has no text to continue")
 
 
-def _cut_at_end_sentinel(text: bytes) -> bytes:
+def _cut_at_end_sentinel(text: bytes, content: str | list[Json]) -> bytes:
+    final = content if isinstance(content, str) else [part["text"] for part in content if "text" in part][-1]
     before, mark, after = text.rpartition(_END_SENTINEL.rstrip().encode())
-    if not mark:
+    if not mark or final.removesuffix(_END_SENTINEL).strip().encode() not in text:
         raise InvalidInput(
-            "continue_final_message is on, but the chat template leaves out the end of the final message"
+            "continue_final_message is on, but the chat template leaves out some of the final message"
         )
     return before if after.startswith(b" ") else before.decode().rstrip().encode()
 

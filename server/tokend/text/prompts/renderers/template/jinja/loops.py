@@ -49,7 +49,7 @@ def number_loops(tree: nodes.Template, also: list[nodes.For]) -> None:
         loop.set_lineno(loop.lineno)
 
 
-def apply(value: nodes.Expr, name: str, *arguments: nodes.Expr) -> nodes.Filter:
+def apply(value: nodes.Node, name: str, *arguments: nodes.Expr) -> nodes.Filter:
     return nodes.Filter(value, name, list(arguments), [], None, None, lineno=value.lineno)
 
 

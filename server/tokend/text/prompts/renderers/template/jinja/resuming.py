@@ -65,7 +65,8 @@ class RenderContext(Context):
         self._parts: list[bytes | memoryview] = []
         self._written = self._size = 0
         self._traces: dict[int, _Trace] = {}
-        self._earlier_text, self._earlier_traces = memo.state(template) or (b"", {})
+        earlier: tuple[bytes, dict[int, _Trace]] = memo.state(template) or (b"", {})
+        self._earlier_text, self._earlier_traces = earlier
         given = self.parent["messages"], self.parent["tools"] or ()
         self._given = set(map(id, given[0])).union(map(id, given[1]))
         try:
