@@ -85,7 +85,7 @@ def read_messages(body: Messages, renderer: Renderer, memo: Memo) -> Chat:
     limits = renderer.limits
     turns = parse_messages(body.messages, "messages", _TURNS, limits, memo, _as_parsed)
     limits.check("max_chat_messages", len(turns), "a chat of {} messages")
-    system = parse_once(body.system, "system", _SYSTEM, limits, memo, _system_text)
+    system = parse_once(body.system, "system", _SYSTEM, limits, memo, _top_system_text)
     instructing = [turn for turn in turns if turn.role == "system"]
     tools = _current_tools(
         parse_once(body.tools, "tools", _TOOLS, limits, memo, _declared_tools), instructing
@@ -126,10 +126,12 @@ def _declared_tools(tools: list[_Tool] | None) -> list[_Tool] | None:
     return tools
 
 
-def _system_text(content: str | list[_Block] | None) -> str:
-    texts = (
-        [content] if isinstance(content, str) else [b.text or "" for b in content or () if b.type == "text"]
-    )
+def _top_system_text(system: str | list[_Block] | None) -> str:
+    return system if isinstance(system, str) else _system_text(system or [])
+
+
+def _system_text(content: str | list[_Block]) -> str:
+    texts = [content] if isinstance(content, str) else [b.text or "" for b in content if b.type == "text"]
     return "".join(text for text in texts if not text.startswith(BILLING_LINE))
 
 
