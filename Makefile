@@ -10,7 +10,7 @@ VENV_READY := $(VENV)/.ready
 REFERENCE := .venv-reference
 PROTOC := $(VENV)/protoc
 
-.PHONY: help serve test lint proto client tables demo unicode conformance image-sizes agreement engine-memory bench loadtest soak constraints
+.PHONY: help serve test lint proto client tables demo unicode conformance chat-reuse image-sizes agreement engine-memory bench loadtest soak constraints
 
 help:
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /|/' | awk -F'|' '{printf "make %-16s%s\n", $$1, $$2}'
@@ -51,6 +51,10 @@ conformance: $(VENV)/.loadtest ## Compare with the real vLLM, which it installs 
 	$(PYTHON) -m conformance $(ARGS)
 	$(if $(ARGS),,$(PYTHON) -m conformance.plugin)
 	$(if $(ARGS),,$(PYTHON) -m conformance.hf)
+
+chat-reuse: $(VENV_READY) ## Check on trl's chat templates that reuse changes no result
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/trl 'trl==1.20.*'
+	$(PYTHON) -m conformance.chat_reuse $(VENV)/trl/trl/chat_templates $(ARGS)
 
 image-sizes: $(VENV)/.loadtest ## Compare images' counts with transformers' processors, in vLLM's environment
 	$(PYTHON) -m conformance.image_sizes $(ARGS)

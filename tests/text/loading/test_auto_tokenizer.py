@@ -13,7 +13,7 @@ from tests.tokenizer_files import _hub_folder, edited_copy, folder, missing, mod
 from tokend.errors import StartupError
 from tokend.text.backends.interface import pack_ids, view_ids
 from tokend.text.loading import load_model
-from tokend.text.loading.auto_tokenizer import choice
+from tokend.text.loading.auto_tokenizer import class_choice as choice
 from tokend.text.loading.auto_tokenizer.classes import CLASSES
 from tokend.text.streaming import Detokenizer
 from tokend.text.tasks import EncodeOptions

@@ -8,6 +8,7 @@ from tests.tokenizer_files import corpus, edited_copy, folder, model
 from tokend.errors import StartupError
 from tokend.text.backends.interface import view_ids
 from tokend.text.loading import load_model
+from tokend.text.loading.tekken import convert_tekken
 from tokend.text.streaming import Detokenizer
 from tokend.text.tasks import EncodeOptions
 
@@ -101,3 +102,21 @@ def test_what_cannot_be_served_as_vllm_would_stops_start_up(tmp_path):
     (tmp_path / "model.safetensors").touch()
     with pytest.raises(StartupError, match="name the file itself"):
         load_model(str(tmp_path))
+
+
+def test_a_checkpoint_of_the_tokenizer_json_beside_it_resumes(tmp_path):
+    (tmp_path / "tekken.json").write_bytes((folder("tekken") / "tekken.json").read_bytes())
+    (tmp_path / "consolidated.safetensors").touch()
+    written = json.loads(convert_tekken((tmp_path / "tekken.json").read_bytes())[0]["tokenizer.json"])
+    # As in Mistral's own copies, the decoder is spelled otherwise.
+    written["decoder"] |= {"add_prefix_space": True, "use_regex": True}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(written))
+    before = Detokenizer(load_model(str(tmp_path / "tokenizer.json"), "library", like_transformers=False))
+    sequence = before.open(skip_special_tokens=True)
+    assert sequence.step([1000 + 0xC3]) == ""
+    after = Detokenizer(load_model(str(tmp_path), "library"))
+    assert (
+        after.open(skip_special_tokens=True).checkpoint()
+        != before.open(skip_special_tokens=True).checkpoint()
+    )
+    assert after.open(skip_special_tokens=True, checkpoint=sequence.checkpoint()).step([1000 + 0xA9]) == "é"

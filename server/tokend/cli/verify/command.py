@@ -15,7 +15,7 @@ from tokend.cli.inputs import decode_file
 from tokend.cli.option_types import FILE
 from tokend.cli.verify.diagnosis import (
     CAUSES,
-    Vocabulary,
+    KnownIds,
     context,
     first_difference,
     likely_cause,
@@ -100,7 +100,7 @@ def _engine_token(path: Path | None) -> str | None:
     return token and token.strip()
 
 
-def _vocabulary(client: Client, name: str | None) -> Vocabulary:
+def _vocabulary(client: Client, name: str | None) -> KnownIds:
     # Decoders strip a leading space, unless a token comes before it.
     anchor = client.encode("a", add_special_tokens=False).ids
     anchor_text = client.decode(anchor, skip_special_tokens=False)
@@ -113,10 +113,10 @@ def _vocabulary(client: Client, name: str | None) -> Vocabulary:
             return "\ufffd"
 
     bos = model.special_ids.get("bos_token")
-    return Vocabulary(model.vocab_size, bos, frozenset(model.all_special_ids), spell, model.warnings)
+    return KnownIds(model.vocab_size, bos, frozenset(model.all_special_ids), spell, model.warnings)
 
 
-def _compare(probe: Probe, client: Client, engine: Engine, vocabulary: Vocabulary) -> Finding:
+def _compare(probe: Probe, client: Client, engine: Engine, vocabulary: KnownIds) -> Finding:
     try:
         theirs = engine.encode(probe)
     except Refused as refusal:

@@ -32,7 +32,7 @@ CAUSES = {
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class KnownIds:
     """What tokend knows of its ids."""
 
     size: int
@@ -52,7 +52,7 @@ def first_difference(ours: Sequence[Any], theirs: Sequence[Any]) -> int:
     return next((index for index, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
 
 
-def context(ids: list[int], position: int, vocabulary: Vocabulary) -> list[dict[str, Any]]:
+def context(ids: list[int], position: int, vocabulary: KnownIds) -> list[dict[str, Any]]:
     start = max(0, position - CONTEXT_TOKENS)
     return [
         {"position": at, "id": each, "text": vocabulary.spell([each]) if vocabulary.knows(each) else None}
@@ -60,7 +60,7 @@ def context(ids: list[int], position: int, vocabulary: Vocabulary) -> list[dict[
     ]
 
 
-def likely_cause(probe: Probe, ours: list[int], theirs: list[int], vocabulary: Vocabulary) -> str:
+def likely_cause(probe: Probe, ours: list[int], theirs: list[int], vocabulary: KnownIds) -> str:
     """A key of CAUSES."""
     if not all(map(vocabulary.knows, theirs)):
         return "vocabulary"
@@ -103,7 +103,7 @@ def _has_other_words(probe: Probe, our_text: str, their_text: str) -> bool:
     return bool(kept) and not any(text in theirs for text in kept)
 
 
-def _differ_by_a_leading_space(shared: list[int], ours: str, theirs: str, vocabulary: Vocabulary) -> bool:
+def _differ_by_a_leading_space(shared: list[int], ours: str, theirs: str, vocabulary: KnownIds) -> bool:
     start = max((at + 1 for at, each in enumerate(shared) if each in vocabulary.special), default=0)
     offset = len(vocabulary.spell(shared[:start]))
     rests = ours[offset:], theirs[offset:]

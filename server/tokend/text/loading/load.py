@@ -106,7 +106,7 @@ def load_model(
             backend_reason=backend_reason,
             pipeline=served.pipeline,
             added_tokens=library.added_tokens,
-            as_written=(spec.pipeline, _as_spelled(spec, rebuilt.written_tokens)) if rebuilt else None,
+            as_written=_as_written(spec, rebuilt, read.displaced),
             special_tokens=special_tokens,
             special_ids=_special_ids(special_tokens, library),
             prefix_ids=prefix,
@@ -156,15 +156,24 @@ def _rebuild_settings(spec: Spec, chosen: str | None, rebuilt: Rebuilt) -> list[
     return [f"like-transformers={chosen or GENERIC}", *["fix_mistral_regex"] * rebuilt.has_mistral_regex]
 
 
-def _as_spelled(spec: Spec, tokens: tuple[AddedToken, ...]) -> tuple[AddedToken, ...]:
-    """The library spells a `normalized` token as the normalizer leaves it. Few models have one."""
-    if not (steps_of(spec.pipeline, "normalizer") and any(token.normalized for token in tokens)):
-        return tokens
+def _as_written(
+    spec: Spec, rebuilt: Rebuilt | None, displaced: dict[str, bytes] | None
+) -> tuple[Json, tuple[AddedToken, ...]] | None:
+    """The library spells a `normalized` token as the normalizer leaves it, so then it has to be asked."""
+    if rebuilt:
+        tokens = rebuilt.written_tokens
+        if not (steps_of(spec.pipeline, "normalizer") and any(token.normalized for token in tokens)):
+            return spec.pipeline, tokens
+    elif not displaced:
+        return None
     try:
-        library = LibraryBackend(spec)
+        library = LibraryBackend(spec := Spec.parse(displaced) if displaced else spec)
     except StartupError:  # Then no server took the files as written.
-        return tokens
-    return tuple(structs.replace(token, content=library.token(token.id) or "") for token in tokens)
+        return None
+    spelled = (
+        structs.replace(token, content=library.token(token.id) or "") for token in library.added_tokens
+    )
+    return spec.pipeline, tuple(spelled)
 
 
 def _warnings(model: Model) -> Iterator[str]:

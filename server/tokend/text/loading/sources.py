@@ -51,6 +51,8 @@ class SourceFiles:
     # None if an offline Hub cache lacks one of the engine's files. Then `generation_config` is unknown too.
     hashes: FileHashes | None
     generation_config: str | None
+    # The `files` of a tokenizer.json that gives way to tekken.json. Decode checkpoints may name it.
+    displaced: dict[str, bytes] | None
 
 
 def read_files(location: str) -> dict[str, bytes]:
@@ -61,18 +63,24 @@ def read_files(location: str) -> dict[str, bytes]:
 def read_source(location: str) -> SourceFiles:
     tokenizer, hub_listing = _locate(location)
     folder = tokenizer.parent
-    files = {TEKKEN if tokenizer.name == TEKKEN else TOKENIZER: read_text_file(tokenizer).encode()}
-    for path in _side_files(tokenizer):
-        text = read_text_file(path, keep_bom=path.suffix == ".jinja")
-        files[path.relative_to(folder).as_posix()] = text.encode()
+    has_both = tokenizer.name == TEKKEN and (folder / TOKENIZER).is_file()
     is_whole = all((folder / name).exists() for name in hub_listing if is_engine_file(name))
     generation_config = folder / GENERATION_CONFIG
     return SourceFiles(
-        files,
+        _files_of(tokenizer),
         frozenset(hub_listing or (path.name for path in folder.glob("*"))),
         hash_files(tokenizer) if is_whole else None,
         read_text_file(generation_config) if generation_config.is_file() else None,
+        _files_of(folder / TOKENIZER) if has_both else None,
     )
+
+
+def _files_of(tokenizer: Path) -> dict[str, bytes]:
+    files = {TEKKEN if tokenizer.name == TEKKEN else TOKENIZER: read_text_file(tokenizer).encode()}
+    for path in _side_files(tokenizer):
+        text = read_text_file(path, keep_bom=path.suffix == ".jinja")
+        files[path.relative_to(tokenizer.parent).as_posix()] = text.encode()
+    return files
 
 
 def local_files(location: str) -> list[Path]:

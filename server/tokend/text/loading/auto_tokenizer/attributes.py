@@ -2,7 +2,7 @@
 
 import contextlib
 
-from tokend.text.loading.auto_tokenizer.choice import GENERIC
+from tokend.text.loading.auto_tokenizer.class_choice import GENERIC
 from tokend.text.loading.auto_tokenizer.tokens import read_tokens
 from tokend.text.spec import Json, Spec, steps_of
 

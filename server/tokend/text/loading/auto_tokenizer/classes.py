@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tokend.text.loading.auto_tokenizer.choice import GENERIC
+from tokend.text.loading.auto_tokenizer.class_choice import GENERIC
 from tokend.text.spec import Json
 
 # What a model's options are where tokenizer.json, or a class, does not set them.
