@@ -83,6 +83,7 @@ class ChatEncoder:
             body = request.body
             if deadline and (
                 request.escape_content
+                or request.estimated_image_bytes
                 or body.fit_tokens is not None
                 or options.offsets
                 or options.return_tokens
@@ -217,7 +218,7 @@ class ChatEncoder:
     ) -> tuple[bytes, bytes]:
         """And their JSON, if that comes with them."""
         if not ((escapes := request.escape_content) or prompt.kept_tokens):
-            if memo.is_on and not split:
+            if memo.messages and not split:
                 return self._ids.of_text(prompt.text, prompt.own_text, memo, request.wants_json, threads)
             [ids] = self._model.backend.encode(
                 [prompt.text], add_special_tokens=False, split_special_tokens=split, threads=threads

@@ -16,7 +16,7 @@ from tokend.text.loading import load_model
 from tokend.text.prompts.chat_encoder import ChatEncoder
 from tokend.text.prompts.renderers.template.jinja.sandbox import SANDBOX
 from tokend.text.prompts.request_limits import RequestLimits
-from tokend.text.prompts.reuse import prompt_ids
+from tokend.text.prompts.reuse import memo, prompt_ids
 from tokend.text.prompts.reuse.chat_cache import ChatCache
 from tokend.text.synth import read_corpus
 from tokend.text.synth.agents import AgentChat, writer_of
@@ -41,6 +41,12 @@ def with_template(source):
 @pytest.mark.parametrize("name", ["demo", "qwen3", "gemma4", "gptoss", "deepseek4", "tekken"])
 def test_a_models_histories(name, short_segments):
     assert_alike(model(name), 8, 16)
+
+
+@pytest.mark.parametrize("name", ["demo", "gptoss"])
+def test_histories_that_are_long_when_first_seen(name, short_segments, monkeypatch):
+    monkeypatch.setattr(memo, "_NEWCOMER_BYTES", 0)
+    assert_alike(model(name), 4, 12)
 
 
 def test_escaped_histories():
@@ -150,11 +156,12 @@ def test_an_agents_step_costs_only_its_turn(name, api, monkeypatch):
     encoder = ChatEncoder(dataclasses.replace(loaded, backend=Counting()), chats=ChatCache(64 << 20))
     monkeypatch.setattr(SANDBOX, "clock", clock)
     chat = AgentChat(writer_of(read_corpus(), 0), 0, 250 << 10)
-    for steps in (50, 51):
+    for steps in (49, 50, 51):
         work.append([0, 0])
         given = chat.body(steps, "chat" if api == "encode_chat" else api)
         assert not isinstance(outcome(encoder, body_of(api, given), True), str)
-    (first_bytes, first_turns), (next_bytes, next_turns) = work
+    (first_bytes, first_turns), (second_bytes, _), (next_bytes, next_turns) = work
+    assert second_bytes < first_bytes / 10
     # Both templates first look at every message, to find the last user turn.
     assert next_bytes < first_bytes / 10 and next_turns - 104 < (first_turns - 102) / 5
 

@@ -49,9 +49,13 @@ def parse_messages(
         return read(parse_field(field, name, kind, limits), 0)
     if len(field) > limits.max_json_values:
         _check_values(field, name, limits)
-    messages = memo.split(
-        bytes(field), lambda data: list(map(bytes, split_list(data, name, limits.max_json_depth)))
-    )
+
+    def split(data: bytes) -> list[bytes]:
+        items = split_list(data, name, limits.max_json_depth)
+        return list(map(bytes, items)) if len(items) <= limits.max_chat_messages else []
+
+    if not (messages := memo.split(bytes(field), split)):  # Too many: the reader will say so.
+        return read(parse_field(field, name, kind, limits), 0)
 
     def parse(start: int) -> list[T]:
         if start:

@@ -29,7 +29,8 @@ NO_IMAGES = Estimate()
 def scan(buffer: bytes | Raw) -> tuple[int, int]:
     """The bytes of base64, and at least the number of images. It skips the base64 with memchr."""
     json = bytes(buffer)
-    if b'"image' not in json:
+    # The search skips by the last letter, and "g" is rare.
+    if b'"imag' not in json:
         return 0, 0
     inline = parts = position = 0
     for _ in range(_MOST_STRINGS):

@@ -124,7 +124,7 @@ class Visit:
         return Memo(self)
 
     def store(self, memo: Memo) -> None:
-        if not memo.is_on or not (messages := memo.messages):
+        if not (messages := memo.messages):
             return
         hints = [self._hint(messages, index) for index in _places(len(messages), _LAST_MESSAGES)]
         entry = _Entry(memo, (self._continues, *self._partition), hints + self._samples[:1])
@@ -156,7 +156,7 @@ class Visit:
                 return entry.messages
         return []
 
-    def by_messages(self, messages: list[bytes]) -> Stages:
+    def by_messages(self, messages: list[bytes]) -> tuple[Stages, bool]:
         for index in _places(len(messages), _GAINED_MESSAGES):
             entry = self._cache.find(hint := self._hint(messages, index))
             if entry is None or entry.path[1:] != self._partition:
@@ -166,8 +166,8 @@ class Visit:
             if entry.messages[first:index] == messages[first:index]:
                 # Other conversations share a first message, or branch off long before the end.
                 self._found, self._continues = entry, index > 0 and hint in entry.hints[:_LAST_MESSAGES]
-                return entry.stages
-        return {}
+                return entry.stages, index > 0
+        return {}, False
 
     def _hint(self, messages: list[bytes], index: int) -> int:
         return hash((self._partition, index, messages[index], index and messages[index - 1]))

@@ -19,6 +19,9 @@ Stages = dict[Hashable, tuple[Sequence[Sequence[Any]], Any, int]]
 _COMMA = re.compile(rb"\s*,\s*")
 # Clients that change earlier messages mostly change the last few.
 _CHANGED_MESSAGES = 6
+# Of a chat that is this long when first seen, only the ids are kept, which costs next to nothing. Keeping all
+# would add half to its time, and to that of every request once the cache is too small for the traffic.
+_NEWCOMER_BYTES = 96 << 10
 _NOTHING: tuple[Sequence[Sequence[Any]], Any, int] = ((), None, 0)
 
 
@@ -26,8 +29,8 @@ class Finder(Protocol):
     def by_bytes(self, field: bytes) -> list[bytes]:
         """The messages of an earlier request whose list may begin as this JSON does."""
 
-    def by_messages(self, messages: list[bytes]) -> Stages:
-        """The stages of an earlier request that may have some of these messages."""
+    def by_messages(self, messages: list[bytes]) -> tuple[Stages, bool]:
+        """The stages of an earlier request with some of these messages, and whether with more than one."""
 
 
 class Memo:
@@ -40,29 +43,37 @@ class Memo:
         self._finder, self.is_on = finder, finder is not None
         self.earlier: Stages = {}
         self.stages: Stages = {}
-        # As the caller wrote them.
+        # As the caller wrote them. With these, the ids are kept even if the memo is not on.
         self.messages: list[bytes] = []
         # The sizes of long texts that stages hold, by their ids, since two may hold the same.
         self.texts: dict[int, int] = {}
 
     def split(self, field: bytes, split: Callable[[bytes], list[bytes]]) -> list[bytes]:
-        """The items of a JSON list. Those of an earlier request are compared, which is far quicker."""
+        """The items of a JSON list. Those of an earlier request are compared, which is far quicker.
+
+        If `split` gives up, and so gives none, then so does this.
+        """
         old = self._finder.by_bytes(field) if self._finder else []
         start = field.find(b"{")
         if len(old) > 1 and (comma := _COMMA.match(field, start + len(old[0]), start + len(old[0]) + 64)):
             for known in (old, old[:-_CHANGED_MESSAGES]):
                 # Each is an object, so whatever follows one is outside it.
                 if known and field.startswith(prefix := comma[0].join(known), start):
-                    return known + split(b"[0" + field[start + len(prefix) :])[1:]
+                    rest = split(b"[0" + field[start + len(prefix) :])
+                    return rest and known + rest[1:]
         return split(field)
 
     def parse(self, name: Hashable, messages: list[bytes], parse: Callable[[int], list[T]]) -> list[T]:
         """The first stage, which finds the earlier request. `parse` is told the first message to parse."""
         if self._finder is None:
             return parse(0)
-        self.messages, self.earlier = messages, self._finder.by_messages(messages)
+        self.messages, (self.earlier, is_known) = messages, self._finder.by_messages(messages)
+        if not is_known and sum(map(len, messages)) > _NEWCOMER_BYTES:
+            self.keep(name, messages, [])
+            self.is_on = False
+            return parse(0)
         old, parsed = self.lists(name) or ([], [])
-        start = equal_length(old, messages)
+        start = min(equal_length(old, messages), len(parsed))
         messages[:start] = old[:start]
         self.keep(name, messages, result := [*parsed[:start], *parse(start)])
         return result
@@ -95,14 +106,14 @@ class Memo:
         self, name: Hashable, *lists: Sequence[Any], state: Any = None, size: int = 0, text: bytes = b""
     ) -> None:
         """The cache measures `lists`. It takes `state` to hold `text`, and `size` bytes more."""
-        if self.is_on:
+        if self.is_on or (self.messages and not lists):
             self.stages[name] = lists, state, size
             self.texts[id(text)] = len(text)
 
     def forget(self) -> None:
         """For a result that depends on more than the request."""
         if self.is_on:
-            self.is_on, self.stages = False, {}
+            self.is_on, self.stages, self.messages = False, {}, []
 
 
 NO_MEMO = Memo()

@@ -46,7 +46,7 @@ class _Earlier(NamedTuple):
 
 
 class PromptIds:
-    """Both methods give the ids and, if the memo is on and it is wanted, their JSON."""
+    """Both methods give the ids and, if the memo keeps them and it is wanted, their JSON."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._encode = model, model.backend.encode
@@ -78,7 +78,7 @@ class PromptIds:
         results = self._encode(texts, add_special_tokens=False, split_special_tokens=True, threads=threads)
         ids: dict[int | bytes, bytes] = {each: pack_ids([each]) for each in distinct if isinstance(each, int)}
         ids.update(zip(texts, map(checked, results), strict=True))
-        if not memo.is_on:
+        if not memo.messages:
             return b"".join(map(ids.__getitem__, pieces)), b""
         places = sorted({start, *range(start, end, _SEGMENT_PIECES), max(start, end - 2)})
         segments = [b"".join(map(ids.__getitem__, pieces[a:b])) for a, b in pairwise([*places, end])]

@@ -19,9 +19,10 @@ from tests.text.prompts.renderers.template.conversations import (
     user,
 )
 from tests.tokenizer_files import edited_copy, model
-from tokend.errors import InvalidInput, OverLimit, StartupError
+from tokend.errors import InvalidInput, OverLimit, StartupError, TooSlow
+from tokend.scheduling.batch import ON_LOOP
 from tokend.text.loading import load_model
-from tokend.text.prompts import budget
+from tokend.text.prompts import budget, chat_encoder
 from tokend.text.prompts.chat_encoder import ChatEncoder
 from tokend.text.prompts.request_limits import RequestLimits
 from tokend.text.tasks import EncodeOptions
@@ -255,6 +256,18 @@ def test_options_mean_what_they_do_for_the_rendered_text(options):
         [plain] = model("demo").encode([encoded.text], options)
         for field in ("ids", "count", "truncated", "tokens", "offsets"):
             assert getattr(encoded, field) == getattr(plain, field)
+
+
+def test_the_event_loop_takes_only_brief_work(monkeypatch):
+    encoder = encoder_for("{% for _ in range(n) %}{% for _ in range(n) %}{{ s }}{% endfor %}{% endfor %}")
+    with pytest.raises(TooSlow):
+        encoder.encode([request([user("a")], template_args={"n": 10_000, "s": ""})], BARE, ON_LOOP)
+    monkeypatch.setattr(chat_encoder, "_LOOP_SECONDS", 60)
+    brief, large = (request([user("a")], template_args={"n": n, "s": "a" * 1000}) for n in (1, 10))
+    assert encoder.encode([brief], BARE, ON_LOOP)[0].ids == encoder.encode([brief], BARE)[0].ids
+    with pytest.raises(TooSlow):
+        encoder.encode([large], BARE, ON_LOOP)
+    assert encoder.encode([large], BARE)[0].text_bytes == 100_000
 
 
 def test_text_is_returned_only_on_request():

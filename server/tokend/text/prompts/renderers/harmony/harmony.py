@@ -58,12 +58,15 @@ class HarmonyRenderer(Renderer):
         pieces: list[int | bytes] = []
         texts: list[bytes] = []
         frames: dict[tuple[str, str | None, str | None], _Frame] = {}
-        for turn in (*self._opening(dialogue, budget, chat.memo), *_without_old_analysis(dialogue.turns)):
+        turns = [*self._opening(dialogue, budget, chat.memo), *_without_old_analysis(dialogue.turns)]
+        given = [text for turn in turns for text in turn.texts]
+        encoded, done = chat.memo.extend(str.encode, given, lambda at: list(map(str.encode, given[at:]))), 0
+        for turn in turns:
             if (kind := (turn.author, turn.channel, turn.recipient)) not in frames:
                 *opening, closing = _frame(turn)
                 frames[kind] = *self._written(opening), *self._written([closing])
             header, header_text, end, end_text = frames[kind]
-            content = list(map(str.encode, turn.texts))
+            content = encoded[done : (done := done + len(turn.texts))]
             pieces += *header, *content, *end
             texts += header_text, *content, end_text
         pieces += self._reply[0]

@@ -85,7 +85,10 @@ class RenderContext(Context):
         serial, items_name, names, lists, macros = reads
         values: dict[str, Any] = {}
         namespaces: list[Namespace] = []
-        for name, value in ((items_name, list(items)), *zip(names, variables, strict=True)):
+        for name, value in (
+            (items_name, items if type(items) is list else list(items)),
+            *zip(names, variables, strict=True),
+        ):
             if value is missing or value is self.environment.globals.get(name, missing):
                 continue
             if isinstance(value, Namespace):
@@ -94,8 +97,7 @@ class RenderContext(Context):
                 namespaces.append(value)
                 kept: Any = frozen[0]
             elif type(value) is list:
-                kept = values[name] = [each if id(each) in self._given else freeze(each) for each in value]
-                kept = None if None in kept else kept
+                kept = values[name] = self._kept_items(value)
             elif isinstance(value, Undefined) or (type(value) is Macro and name in macros):
                 kept = values[name] = type(value)
             else:
@@ -142,6 +144,13 @@ class RenderContext(Context):
                 self._reach[name] = index + 1
             yield index
         self._reach[name] = math.inf
+
+    def _kept_items(self, items: list[Any]) -> list[Any] | None:
+        """The request's messages and tools never change, and the memo measures them. Others are frozen."""
+        if self._given.issuperset(map(id, items)):
+            return items
+        kept = [each if id(each) in self._given else freeze(each) for each in items]
+        return None if None in kept else kept
 
     def _usable(self, serial: int, values: dict[str, Any], lists: set[str]) -> list[_Checkpoint]:
         """The checkpoints of the earlier render that hold for this one too."""

@@ -91,7 +91,7 @@ class _Namespace(Namespace):
 
 def _sized(value: Any) -> Any:
     if isinstance(value, (str, list, tuple)):
-        check_size(len(value))
+        current_budget.get().check_size(len(value))
     return value
 
 

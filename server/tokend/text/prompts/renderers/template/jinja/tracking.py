@@ -94,13 +94,18 @@ def _names_read(body: list[nodes.Node], macros: dict[str, nodes.Macro]) -> set[s
 def _lists_of_messages(tree: nodes.Template) -> set[str]:
     """`messages`, and what is set from it. A name that is missed here is only compared whole."""
     names = {"messages"}
+
+    def is_list(node: nodes.Node | None) -> bool:
+        match node:
+            case nodes.Getitem(arg=nodes.Slice()) | nodes.Filter(name="list" | "selectattr" | "rejectattr"):
+                return is_list(node.node)
+            case nodes.Add() | nodes.CondExpr():
+                return any(map(is_list, node.iter_child_nodes(exclude=("test",))))
+        return isinstance(node, nodes.Name) and node.name in names
+
     for assignment in tree.find_all(nodes.Assign):
-        match assignment:
-            case nodes.Assign(node=nodes.Getattr() | nodes.Getitem(arg=nodes.Const())):
-                pass
-            case nodes.Assign(target=nodes.Name(name=name)):
-                if any(node.name in names - {name} for node in assignment.find_all(nodes.Name)):
-                    names.add(name)
+        if isinstance(assignment.target, nodes.Name) and is_list(assignment.node):
+            names.add(assignment.target.name)
     return names
 
 
