@@ -27,6 +27,8 @@ _FLAGS = [
     "--distributed-executor-backend=conformance.vllm_executor.ReportingExecutor",
     *("--enforce-eager", "--no-enable-prefix-caching", "--no-async-scheduling", "--enable-scale-out"),
     *("--tool-call-parser=hermes", "--max-model-len=32768", "--disable-uvicorn-access-log"),
+    # With no KV cache, a prompt has to fit one step.
+    "--max-num-batched-tokens=32768",
     f"--served-model-name={_MODEL}",
 ]
 _RENDER, _GENERATE = "/v1/chat/completions/render", "/inference/v1/generate"

@@ -85,12 +85,14 @@ class ChatAgreement:
                 self._is_probing = False
 
     def _compare(self, client: Client, setup: Setup) -> _Verdict:
+        if "template_args" not in self._attributes:
+            raise Mismatch("tokend is older than the plugin; upgrade it")
         template = self._stock.stock_template(setup)
         if template is not None and template not in self._attributes["chat_templates"].values():
             raise Mismatch("tokend has another template; give both the same --chat-template")
         if "strftime_now" in (template or ""):
             raise Mismatch("the template reads the clock, which need not be the same in tokend")
-        if self._attributes.get("template_args", {}).keys() - setup.template_arguments().keys():
+        if self._attributes["template_args"].keys() - setup.template_arguments().keys():
             raise Mismatch("only tokend has a default; give both the same --default-chat-template-kwargs")
         probes = [(name, messages, _TOOLS if setup.has_tools else None) for name, messages in _probes()]
         if setup.has_tools:  # A template may refuse these, so they have a probe of their own.

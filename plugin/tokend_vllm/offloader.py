@@ -12,7 +12,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from tokend_client.client import Client
-from tokend_client.errors import ModelNotFound, Overloaded, TokendError
+from tokend_client.errors import ModelNotFound, Overloaded, TokendError, Unimplemented
 from tokend_client.results import ModelInfo
 from tokend_client.vocabulary import fetch_attributes
 from tokend_vllm.agreement import Agreement, Arguments, Mismatch, compare
@@ -28,6 +28,7 @@ _CHECK_EVERY = 1.0
 _MAX_PAUSE = 30.0
 _WARN_EVERY = 60.0
 _MAX_VERDICTS = 16
+_LOCAL = "Tokenizing locally, not with tokend at %s: %s"
 
 
 class _Link(NamedTuple):
@@ -56,7 +57,7 @@ class Offloader:
         # By fingerprint: the outcome of the comparison, or why it failed.
         self._verdicts: dict[str, tuple[Agreement, ChatAgreement] | str] = {}
         self._warned_at = -math.inf
-        # What the log last said is in use.
+        # The fingerprint that the log last gave a verdict on.
         self._announced: str | None = None
         self._check()
 
@@ -115,6 +116,10 @@ class Offloader:
             model = self._choose_model()
             agreements = self._compare(model)
             link = _Link(self._settings.client(model.name, model.fingerprint), *agreements)
+        except Mismatch as difference:  # It lasts as long as the fingerprint, so once is enough.
+            if self._announced != model.fingerprint:
+                self._announced = model.fingerprint
+                logger.warning(_LOCAL, self._settings.address, difference)
         except Exception as error:
             self._announced = None if self._warn(error) else self._announced
         else:
@@ -149,12 +154,11 @@ class Offloader:
                     attributes = fetch_attributes(client)
                     texts = compare(self._stock.tokenizer, client, attributes)
                 self._verdicts[model.fingerprint] = texts, ChatAgreement(self._stock, texts, attributes)
-            except Mismatch as difference:
+            except (Mismatch, Unimplemented) as difference:
                 self._verdicts[model.fingerprint] = (
                     f"its model {model.name!r} is not vLLM's tokenizer: {difference}; serve the same files "
                     "and revision, and set TOKEND_MODEL if it has several models"
                 )
-                self._warned_at = -math.inf  # News, however recent the last warning.
         if isinstance(verdict := self._verdicts[model.fingerprint], str):
             raise Mismatch(verdict)
         return verdict
@@ -166,8 +170,6 @@ class Offloader:
                 return False
             self._warned_at = monotonic()
         # Another kind of exception might quote the prompt.
-        reason = (
-            error if isinstance(error, TokendError | Mismatch) else f"{type(error).__name__} in the plugin"
-        )
-        logger.warning("Tokenizing locally, not with tokend at %s: %s", self._settings.address, reason)
+        reason = error if isinstance(error, TokendError) else f"{type(error).__name__} in the plugin"
+        logger.warning(_LOCAL, self._settings.address, reason)
         return True
