@@ -10,6 +10,7 @@ import os
 import shutil
 import signal
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -158,6 +159,7 @@ class _Vllm:
             return [calls(server, "Render"), calls(server, "Encode"), server.metric("tokend_tokens_total")]
 
         def is_offloaded() -> bool:
+            time.sleep(0.2)
             before = counts()
             status, [reply] = self.ask(chat)
             if status != 200:
@@ -266,7 +268,10 @@ def _check_own_renderer(vllm: _Vllm) -> None:
         vllm.load(_Scenario("demo", {"model": str(folder)}), mode)
         answers.append(vllm.ask_all(cases))
     require_same("requests", cases, *answers)
-    require(vllm.log().count("Nothing goes to tokend") == 1, "the log says once that nothing goes to tokend")
+    require(
+        vllm.log().count("its own code (the inkling mode)") == 1,
+        "the log says once that nothing goes to tokend",
+    )
 
 
 _CHECKS = {"faults": _check_faults, "own_renderer": _check_own_renderer}
