@@ -30,7 +30,7 @@ from tokend.text.prompts.escaping.escaper import Escaper
 from tokend.text.prompts.fit import fit_request
 from tokend.text.prompts.images.chat_images import ChatImages
 from tokend.text.prompts.images.estimate import NO_IMAGES, Estimate, check_estimate, scan
-from tokend.text.prompts.renderer import Prompt
+from tokend.text.prompts.renderer import RenderedPrompt
 from tokend.text.prompts.renderers.table import renderer_for
 from tokend.text.prompts.renderers.template.like_transformers import TemplateRenderer
 from tokend.text.prompts.request_limits import DEFAULT_LIMITS, RequestLimits
@@ -187,7 +187,9 @@ class ChatEncoder:
             encoded.ids_json = json
         return encoded
 
-    def _render(self, body: Body, images: ChatImages, budget: Budget, memo: Memo) -> tuple[Chat, Prompt]:
+    def _render(
+        self, body: Body, images: ChatImages, budget: Budget, memo: Memo
+    ) -> tuple[Chat, RenderedPrompt]:
         if not isinstance(body, EncodeChat):
             chat = self._read(body, images, memo)
             chat.memo = memo
@@ -214,7 +216,7 @@ class ChatEncoder:
         return chat
 
     def _ids_of_text(
-        self, prompt: Prompt, request: Request, split: bool, memo: Memo, threads: int
+        self, prompt: RenderedPrompt, request: Request, split: bool, memo: Memo, threads: int
     ) -> tuple[bytes, bytes]:
         """And their JSON, if that comes with them."""
         if not ((escapes := request.escape_content) or prompt.kept_tokens):

@@ -19,7 +19,7 @@ from tokend.text.prompts.images.chat_images import ChatImages
 from tokend.text.prompts.request_limits import RequestLimits
 
 
-class Prompt(Struct, gc=False):
+class RenderedPrompt(Struct, gc=False):
     text: bytes
     # From a format that is defined in ids: control ids, and texts that are each encoded apart as plain text.
     # Nothing is then left to escape, and no special token is added.
@@ -59,7 +59,7 @@ class Renderer:
         sources = [model.chat_templates.get("default"), model.chat_templates.get("tool_use")]
         self.needs_system_first = not sources[0] or not all(map(_takes_late_system, filter(None, sources)))
 
-    def render(self, chat: Chat, images: ChatImages, budget: Budget) -> Prompt:
+    def render(self, chat: Chat, images: ChatImages, budget: Budget) -> RenderedPrompt:
         """Raises RequestError. It gives `images` each image part, and `budget` the size of what it writes."""
         raise NotImplementedError
 
@@ -70,7 +70,7 @@ class Renderer:
 class NoRenderer(Renderer):
     """For a mode that tokend lacks."""
 
-    def render(self, chat: Chat, images: ChatImages, budget: Budget) -> Prompt:
+    def render(self, chat: Chat, images: ChatImages, budget: Budget) -> RenderedPrompt:
         raise self._refusal()
 
     def check(self) -> None:

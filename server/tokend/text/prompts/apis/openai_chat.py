@@ -21,7 +21,7 @@ from tokend.text.refusals import FieldNeedsEngine
 from tokend.text.spec import Json
 
 
-class _Message(TypedDict, total=False):
+class _ChatMessage(TypedDict, total=False):
     """The keys that vLLM reads. No other reaches a renderer."""
 
     role: Required[str]
@@ -52,7 +52,7 @@ class _ChatTool(Struct, gc=False):
 
 
 _CALL_KEYS, _FUNCTION_KEYS = {"id", "function", "type"}, {"arguments", "name"}
-_MESSAGES, _TOOLS, _DOCUMENTS = list[_Message], list[_ChatTool] | None, list[Any] | None
+_MESSAGES, _TOOLS, _DOCUMENTS = list[_ChatMessage], list[_ChatTool] | None, list[Any] | None
 
 
 def read_chat(body: ChatCompletions, renderer: Renderer, memo: Memo) -> Chat:

@@ -8,7 +8,7 @@ from tokend.text.prompts.apis.encode_chat import check_tools
 from tokend.text.prompts.budget import Budget
 from tokend.text.prompts.chat import Chat
 from tokend.text.prompts.images.chat_images import ChatImages
-from tokend.text.prompts.renderer import Prompt, Renderer
+from tokend.text.prompts.renderer import RenderedPrompt, Renderer
 from tokend.text.prompts.renderers.template.like_vllm import template_arguments
 from tokend.text.prompts.renderers.validation_faults import refuse_bare_strings
 from tokend.text.prompts.request_limits import RequestLimits
@@ -23,11 +23,11 @@ class OwnCodeRenderer(Renderer):
         others = [self._sample(effort) for effort in ("low", "medium", "high", "xhigh", "max")]
         self.lowest_effort = "low" if self._sample("none") in (None, *others) else "none"
 
-    def write(self, chat: Chat, images: ChatImages, budget: Budget) -> Prompt:
+    def write(self, chat: Chat, images: ChatImages, budget: Budget) -> RenderedPrompt:
         """The chat's `template_args` now hold the server's too, and the reasoning effort."""
         raise NotImplementedError
 
-    def render(self, chat: Chat, images: ChatImages, budget: Budget) -> Prompt:
+    def render(self, chat: Chat, images: ChatImages, budget: Budget) -> RenderedPrompt:
         if chat.add_generation_prompt and chat.continue_final_message:
             raise BadField("continue_final_message", "cannot be combined with add_generation_prompt")
         refuse_bare_strings(chat)

@@ -65,7 +65,8 @@ class Memo:
 
     def parse(self, name: Hashable, messages: list[bytes], parse: Callable[[int], list[T]]) -> list[T]:
         """The first stage, which finds the earlier request. `parse` is told the first message to parse."""
-        if self._finder is None:
+        if self._finder is None or len(messages) < 2:  # A lone message is no conversation yet.
+            self.forget()
             return parse(0)
         self.messages, (self.earlier, is_known) = messages, self._finder.by_messages(messages)
         if not is_known and sum(map(len, messages)) > _NEWCOMER_BYTES:

@@ -15,7 +15,7 @@ from tokend.text.prompts.escaping.controls import longest_of
 from tokend.text.prompts.escaping.escaper import Escaper, Spans
 from tokend.text.prompts.images.chat_images import ChatImages
 from tokend.text.prompts.json_input import ArgumentsParser
-from tokend.text.prompts.renderer import Prompt
+from tokend.text.prompts.renderer import RenderedPrompt
 from tokend.text.prompts.renderers.deepseek.markup import Turn, Written
 from tokend.text.prompts.renderers.deepseek.turns import schemas_of, turn_of, v41_turns, with_tools
 from tokend.text.prompts.renderers.deepseek.v4 import GROUNDING, write_v4, write_v41
@@ -41,7 +41,7 @@ class _DeepSeekRenderer(OwnCodeRenderer):
         self._tokens = re.compile(longest_of(token.content for token in model.added_tokens).encode())
         super().__init__(model, limits)
 
-    def _prompt(self, write: Callable[[], Written], budget: Budget) -> tuple[Prompt, BytesIO]:
+    def _prompt(self, write: Callable[[], Written], budget: Budget) -> tuple[RenderedPrompt, BytesIO]:
         """Also the caller's share of it."""
         whole, callers = BytesIO(), BytesIO()
         try:
@@ -57,7 +57,7 @@ class _DeepSeekRenderer(OwnCodeRenderer):
             ) from None
         budget.check_size(whole.tell())
         own_tokens = partial(self._own_tokens, write, GROUNDING)
-        return Prompt(whole.getvalue(), own_text=self._own_text, own_tokens=own_tokens), callers
+        return RenderedPrompt(whole.getvalue(), own_text=self._own_text, own_tokens=own_tokens), callers
 
     def _own_tokens(self, write: Callable[[], Written], left_out: Collection[str], escaper: Escaper) -> Spans:
         spans: Spans = []
@@ -76,7 +76,7 @@ class _DeepSeekRenderer(OwnCodeRenderer):
 
 
 class DeepSeekV32Renderer(_DeepSeekRenderer):
-    def write(self, chat: Chat, images: ChatImages, budget: Budget) -> Prompt:
+    def write(self, chat: Chat, images: ChatImages, budget: Budget) -> RenderedPrompt:
         turns = list(map(turn_of, vllm_messages(chat.messages, False, images, self.limits)))
         if chat.tools:
             turns.insert(0, Turn("system", tools=schemas_of(chat.tools)))
@@ -86,7 +86,7 @@ class DeepSeekV32Renderer(_DeepSeekRenderer):
 
 
 class DeepSeekV4Renderer(_DeepSeekRenderer):
-    def write(self, chat: Chat, images: ChatImages, budget: Budget) -> Prompt:
+    def write(self, chat: Chat, images: ChatImages, budget: Budget) -> RenderedPrompt:
         turns = list(map(turn_of, vllm_messages(chat.messages, True, images, self.limits)))
         arguments, effort = chat.template_args, None
         if _thinks(arguments, by_default=True):
@@ -110,7 +110,7 @@ class DeepSeekV41Renderer(_DeepSeekRenderer):
         super().__init__(model, limits)
         self.needs_system_first = False
 
-    def write(self, chat: Chat, images: ChatImages, budget: Budget) -> Prompt:
+    def write(self, chat: Chat, images: ChatImages, budget: Budget) -> RenderedPrompt:
         refuse_counted_calls(chat)
         turns = v41_turns(chat.messages, chat.tools, ArgumentsParser(self.limits))
         arguments = chat.template_args

@@ -12,15 +12,15 @@ from tokend.text.model import Model
 from tokend.text.prompts.budget import Budget
 from tokend.text.prompts.chat import Chat
 from tokend.text.prompts.images.chat_images import ChatImages
-from tokend.text.prompts.renderer import Prompt, Renderer
-from tokend.text.prompts.renderers.harmony.tools import tools_text
-from tokend.text.prompts.renderers.harmony.turns import (
+from tokend.text.prompts.renderer import RenderedPrompt, Renderer
+from tokend.text.prompts.renderers.harmony.dialogue import (
     Dialogue,
-    Turn,
+    HarmonyTurn,
     instructions_turn,
     of_input,
     of_messages,
 )
+from tokend.text.prompts.renderers.harmony.tools import tools_text
 from tokend.text.prompts.request_limits import RequestLimits
 from tokend.text.prompts.reuse.memo import Memo
 
@@ -53,7 +53,7 @@ class HarmonyRenderer(Renderer):
         self._ids = {control: ids[control.value] for control in Control}
         self._reply = self._written([Control.START, "assistant"])
 
-    def render(self, chat: Chat, images: ChatImages, budget: Budget) -> Prompt:
+    def render(self, chat: Chat, images: ChatImages, budget: Budget) -> RenderedPrompt:
         dialogue = of_input(chat.items) if chat.items else of_messages(chat)
         pieces: list[int | bytes] = []
         texts: list[bytes] = []
@@ -72,24 +72,24 @@ class HarmonyRenderer(Renderer):
         pieces += self._reply[0]
         text = b"".join([*texts, self._reply[1]])
         budget.check_size(len(text))
-        return Prompt(text, pieces)
+        return RenderedPrompt(text, pieces)
 
     def _written(self, parts: Sequence[str | Control]) -> tuple[list[int | bytes], bytes]:
         """As pieces, and as text."""
         text = "".join([part if isinstance(part, str) else part.value for part in parts])
         return [part.encode() if isinstance(part, str) else self._ids[part] for part in parts], text.encode()
 
-    def _opening(self, dialogue: Dialogue, budget: Budget, memo: Memo) -> Iterator[Turn]:
+    def _opening(self, dialogue: Dialogue, budget: Budget, memo: Memo) -> Iterator[HarmonyTurn]:
         today = self.model.render_settings.date or date.today().isoformat()
         functions, instructions = dialogue.functions, dialogue.instructions
-        yield Turn("system", [system_text(today, dialogue.reasoning_effort, bool(functions))])
+        yield HarmonyTurn("system", [system_text(today, dialogue.reasoning_effort, bool(functions))])
         if instructions or dialogue.has_tools:
             sections = [] if instructions is None else instructions_turn(instructions).texts
             if functions:
                 sections.append(
                     memo.once(tools_text, functions, lambda: tools_text(functions, budget.check_size))
                 )
-            yield Turn("developer", ["\n\n".join(sections)])
+            yield HarmonyTurn("developer", ["\n\n".join(sections)])
 
 
 def system_text(today: str, effort: str | None, has_functions: bool) -> str:
@@ -103,13 +103,13 @@ def system_text(today: str, effort: str | None, has_functions: bool) -> str:
     )
 
 
-def _without_old_analysis(turns: list[Turn]) -> list[Turn]:
+def _without_old_analysis(turns: list[HarmonyTurn]) -> list[HarmonyTurn]:
     """Reasoning is dropped once a final answer has followed it."""
     last = max((index for index, turn in enumerate(turns) if turn.channel == "final"), default=0)
     return [turn for turn in turns[:last] if turn.channel != "analysis"] + turns[last:]
 
 
-def _frame(turn: Turn) -> Iterator[str | Control]:
+def _frame(turn: HarmonyTurn) -> Iterator[str | Control]:
     """All but its texts, which go before the last."""
     is_call = turn.author == "assistant" and turn.recipient is not None
     if is_call:

@@ -11,7 +11,7 @@ from tokend.text.prompts.images.chat_images import ChatImages
 from tokend.text.prompts.images.parts import is_image
 from tokend.text.prompts.json_input import ArgumentsParser
 from tokend.text.prompts.json_output import dumps
-from tokend.text.prompts.renderer import Prompt
+from tokend.text.prompts.renderer import RenderedPrompt
 from tokend.text.prompts.renderers.mistral.bounds import check_json_size, check_parts, check_schemas
 from tokend.text.prompts.renderers.own_code import OwnCodeRenderer
 from tokend.text.prompts.renderers.validation_faults import refuse_counted_calls, refuse_empty_lists
@@ -38,7 +38,7 @@ class MistralRenderer(OwnCodeRenderer):
     def check(self) -> None:
         self._library()
 
-    def write(self, chat: Chat, images: ChatImages, budget: Budget) -> Prompt:
+    def write(self, chat: Chat, images: ChatImages, budget: Budget) -> RenderedPrompt:
         library, fields = self._library(), self._fields(chat)
         if chat.tools or fields or len(chat.messages) > _MOST_MESSAGES_ON_LOOP:
             budget.check_time()
@@ -59,7 +59,7 @@ class MistralRenderer(OwnCodeRenderer):
         pieces = library.pieces(messages, chat.tools, chat.continue_final_message, fields)
         text = b"".join([piece if isinstance(piece, bytes) else self._spellings[piece] for piece in pieces])
         budget.check_size(len(text))
-        return Prompt(text, pieces)
+        return RenderedPrompt(text, pieces)
 
     def _library(self) -> "Instruct":
         if isinstance(self._instruct, str):

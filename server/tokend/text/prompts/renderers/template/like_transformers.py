@@ -9,7 +9,7 @@ from tokend.text.prompts.budget import Budget
 from tokend.text.prompts.chat import Chat
 from tokend.text.prompts.escaping.escaper import Escaper, Spans
 from tokend.text.prompts.images.chat_images import ChatImages
-from tokend.text.prompts.renderer import Prompt, Renderer
+from tokend.text.prompts.renderer import RenderedPrompt, Renderer
 from tokend.text.prompts.renderers.template.jinja.sandbox import BrokenTemplate
 from tokend.text.prompts.renderers.template.provenance import TaggedTemplate
 from tokend.text.prompts.renderers.template.template import ChatTemplate
@@ -33,7 +33,7 @@ class TemplateRenderer(Renderer):
         self._templates = compiled[limits]
         self._tagged: dict[ChatTemplate, TaggedTemplate] = {}
 
-    def render(self, chat: Chat, images: ChatImages, budget: Budget) -> Prompt:
+    def render(self, chat: Chat, images: ChatImages, budget: Budget) -> RenderedPrompt:
         template = self.template(chat.tools is not None)
         return self._write(template, chat, template.prepared(chat, images), budget)
 
@@ -49,10 +49,14 @@ class TemplateRenderer(Renderer):
             fix = "call Render with a request body"
         raise NeedsEngine(f"the model '{self.model.name}' {found or absent}; {fix}")
 
-    def _write(self, template: ChatTemplate, chat: Chat, messages: list[Json], budget: Budget) -> Prompt:
+    def _write(
+        self, template: ChatTemplate, chat: Chat, messages: list[Json], budget: Budget
+    ) -> RenderedPrompt:
         variables = template.variables(chat, messages)
         text = template.render(chat, variables, budget)
-        return Prompt(text, None, template.own_text, partial(self._trace, template, chat, variables, text))
+        return RenderedPrompt(
+            text, None, template.own_text, partial(self._trace, template, chat, variables, text)
+        )
 
     def _trace(
         self, template: ChatTemplate, chat: Chat, variables: Json, text: bytes, escaper: Escaper

@@ -11,7 +11,7 @@ from tokend.text.prompts.apis.encode_chat import check_tools
 from tokend.text.prompts.budget import Budget
 from tokend.text.prompts.chat import Chat, function_tool
 from tokend.text.prompts.images.chat_images import ChatImages
-from tokend.text.prompts.renderer import Prompt
+from tokend.text.prompts.renderer import RenderedPrompt
 from tokend.text.prompts.renderers.template.like_transformers import TemplateRenderer
 from tokend.text.prompts.renderers.template.template import ChatTemplate
 from tokend.text.prompts.renderers.vllm_messages import vllm_messages
@@ -41,7 +41,7 @@ class VllmTemplateRenderer(TemplateRenderer):
             template = self.template(has_tools=True)
             self.prints_references = "tool_reference" in template.source and self._takes_parts(template)
 
-    def render(self, chat: Chat, images: ChatImages, budget: Budget) -> Prompt:
+    def render(self, chat: Chat, images: ChatImages, budget: Budget) -> RenderedPrompt:
         defaults = self.model.render_settings.template_args
         if defaults or chat.template_args or chat.reasoning_effort or chat.documents is not None:
             arguments = template_arguments(chat, defaults)

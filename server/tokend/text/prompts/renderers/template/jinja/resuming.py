@@ -35,7 +35,7 @@ _COMPARE: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-class _Checkpoint(NamedTuple):
+class _LoopCheckpoint(NamedTuple):
     # How many turns are done, and the size of the output after them.
     turns: int
     written: int
@@ -50,7 +50,7 @@ class _Trace(NamedTuple):
     # The size of the output, and each variable, as the loop began. A list is kept item by item.
     written: int
     values: dict[str, Any]
-    checkpoints: list[_Checkpoint]
+    checkpoints: list[_LoopCheckpoint]
 
 
 class RenderContext(Context):
@@ -152,7 +152,7 @@ class RenderContext(Context):
         kept = [each if id(each) in self._given else freeze(each) for each in items]
         return None if None in kept else kept
 
-    def _usable(self, serial: int, values: dict[str, Any], lists: set[str]) -> list[_Checkpoint]:
+    def _usable(self, serial: int, values: dict[str, Any], lists: set[str]) -> list[_LoopCheckpoint]:
         """The checkpoints of the earlier render that hold for this one too."""
         earlier: _Trace | None = self._earlier_traces.get(serial)
         if earlier is None or earlier.written != self._written or earlier.values.keys() != values.keys():
@@ -209,7 +209,9 @@ class RenderContext(Context):
                 if done == total:
                     reach[items_name] = math.inf
                 self._flush()
-                checkpoints.append(_Checkpoint(done, self._written, room - budget.buffer_room, reach, state))
+                checkpoints.append(
+                    _LoopCheckpoint(done, self._written, room - budget.buffer_room, reach, state)
+                )
                 self._size += len(state)
 
     def _flush(self) -> None:

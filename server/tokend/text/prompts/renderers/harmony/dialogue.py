@@ -21,7 +21,7 @@ _CHAT_PARTS = ("text", "refusal", "thinking", "tool_reference", "image_url")
 _SERVER_TOOLS = ("web_search_preview", "code_interpreter", "container")
 
 
-class Turn(Struct, gc=False):
+class HarmonyTurn(Struct, gc=False):
     # A role, or the name of a tool.
     author: str
     # Each is encoded apart.
@@ -36,11 +36,11 @@ class Dialogue(Struct, gc=False):
     # An empty developer message stands in for tools that are all left out.
     has_tools: bool
     reasoning_effort: str | None
-    turns: list[Turn]
+    turns: list[HarmonyTurn]
 
 
-def instructions_turn(text: str) -> Turn:
-    return Turn("developer", [f"# Instructions\n\n{text}"])
+def instructions_turn(text: str) -> HarmonyTurn:
+    return HarmonyTurn("developer", [f"# Instructions\n\n{text}"])
 
 
 def of_messages(chat: Chat) -> Dialogue:
@@ -75,37 +75,39 @@ def of_input(given: ResponseInput) -> Dialogue:
     return Dialogue(instructions, functions, has_tools, given.reasoning_effort, turns)
 
 
-def _turns_of_message(message: Json, names: dict[str, Any]) -> Iterator[Turn]:
+def _turns_of_message(message: Json, names: dict[str, Any]) -> Iterator[HarmonyTurn]:
     role, content = message["role"], message.get("content")
     if role == "assistant":
         calls = message.get("tool_calls") or ()
         if calls and (preamble := _joined(content)):
-            yield Turn(role, [preamble], "commentary")
+            yield HarmonyTurn(role, [preamble], "commentary")
         if message.get("reasoning"):
-            yield Turn(role, [_string(message.get("reasoning"))], "analysis")
+            yield HarmonyTurn(role, [_string(message.get("reasoning"))], "analysis")
         for function in map(_function_of, calls):
             yield _call(function.get("name", ""), function.get("arguments"))
         if not calls and (texts := _texts(content or ""))[0]:
-            yield Turn(role, texts, "final")
+            yield HarmonyTurn(role, texts, "final")
     elif role == "tool":
         yield _result(names.get(str(message.get("tool_call_id")), ""), content)
     elif role not in _INSTRUCTING:
-        yield Turn(_known(role), _texts(content))
+        yield HarmonyTurn(_known(role), _texts(content))
     elif (text := _joined(content)) is not None:
         yield instructions_turn(text)
 
 
-def _turns_of_item(item: Item, names: dict[str | None, str | None]) -> Iterator[Turn]:
+def _turns_of_item(item: Item, names: dict[str | None, str | None]) -> Iterator[HarmonyTurn]:
     match item.type:
         case "message" if item.role in _INSTRUCTING:
             if text := _joined(item.content):
                 yield instructions_turn(text)
         case "message":
-            yield Turn(_known(item.role), _texts(item.content), "final" if item.role == "assistant" else None)
+            yield HarmonyTurn(
+                _known(item.role), _texts(item.content), "final" if item.role == "assistant" else None
+            )
         case "reasoning" if item.content:
-            yield Turn("assistant", ["\n".join(_texts(item.content))], "analysis")
+            yield HarmonyTurn("assistant", ["\n".join(_texts(item.content))], "analysis")
         case "reasoning":
-            yield Turn("assistant", [])
+            yield HarmonyTurn("assistant", [])
         case "function_call":
             names[item.call_id] = item.name
             yield _call(item.name, item.arguments)
@@ -131,13 +133,13 @@ def _is_lost(message: Json) -> bool:
     return not any(isinstance(part, dict) and part.get("type") in _CHAT_PARTS for part in parts)
 
 
-def _call(name: Any, arguments: Any) -> Turn:
+def _call(name: Any, arguments: Any) -> HarmonyTurn:
     text = dumps(arguments) if isinstance(arguments, dict) else _string(arguments or "")
-    return Turn("assistant", [text], "commentary", _recipient(name))
+    return HarmonyTurn("assistant", [text], "commentary", _recipient(name))
 
 
-def _result(name: Any, content: Content) -> Turn:
-    return Turn(_recipient(name), [_joined(content) or ""], "commentary", "assistant")
+def _result(name: Any, content: Content) -> HarmonyTurn:
+    return HarmonyTurn(_recipient(name), [_joined(content) or ""], "commentary", "assistant")
 
 
 def _recipient(name: Any) -> str:
