@@ -58,6 +58,7 @@ def _parsers(tools: str, reasoning: str = "") -> list[str]:
 
 
 _DEFAULTS = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "max_new_tokens": 40}
+_GREEDY = {"temperature": 0, "top_p": 0.5, "repetition_penalty": 1.05, "skip_special_tokens": False}
 _IN_CONFIG = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 4096}
 SETUPS = [
     Setup("no_parser", "demo", files={"config.json": json.dumps(_IN_CONFIG | {"repetition_penalty": 1.1})}),
@@ -74,7 +75,13 @@ SETUPS = [
         count=700,
     ),
     Setup("qwen3", "qwen3", _parsers("hermes", "qwen3")),
-    Setup("qwen3_coder", "qwen3", _parsers("qwen3_coder", "deepseek_r1"), count=150),
+    Setup(
+        "qwen3_coder",
+        "qwen3",
+        _parsers("qwen3_coder", "deepseek_r1"),
+        {"generation_config.json": json.dumps(_GREEDY)},
+        count=150,
+    ),
     Setup("gemma4", "gemma4", _parsers("gemma4", "gemma4")),
     Setup("gptoss", "gptoss", _parsers("openai")),
     Setup("deepseek4", "deepseek4", _parsers("deepseek_v4", "deepseek_v4"), count=150),

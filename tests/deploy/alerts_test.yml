@@ -116,9 +116,9 @@ tests:
     interval: 1m
     input_series:
       - *alive
-      - { series: 'tokend_upstream_forwarding{job="a", instance="1", model="m"}', values: 0x4 1x10 }
+      - { series: 'tokend_upstream_forwarding{job="a", instance="1"}', values: 0x4 1x10 }
       - { series: 'tokend_upstream_forwarding{job="a", instance="2", model="m"}', values: 0x8 1 0x5 }
     promql_expr_test:
       - expr: *firing
         eval_time: 9m
-        exp_samples: [{ labels: '{alertname="TokendDiffersFromEngine", job="a", instance="1", model="m"}', value: 1 }]
+        exp_samples: [{ labels: '{alertname="TokendDiffersFromEngine", job="a", instance="1"}', value: 1 }]

@@ -1,11 +1,11 @@
 """Works out how a model's engine replies: from what was learnt of it, or else from the flags and files."""
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from tokend.cli.model_arguments import ModelFiles
-from tokend.errors import StartupError
 from tokend.text.loading.engine_files import GENERATION_CONFIG
 from tokend.text.model import Model
 from tokend.text.prompts.chat_encoder import ChatEncoder
@@ -14,6 +14,8 @@ from tokend.text.prompts.sampling.tool_parsers import effects_of
 from tokend.text.spec import Json
 from tokend.upstream.engine_profile import EngineProfile, Link
 from tokend.upstream.render_fingerprint import manifest_of, renderer_name
+
+logger = logging.getLogger(__name__)
 
 
 def profile_of(
@@ -46,6 +48,8 @@ def _defaults(model: Model, files: ModelFiles) -> Json | None:
     try:
         return generation_defaults(dict(json.loads(files.generation_config)))
     except (ValueError, TypeError, RecursionError):
-        raise StartupError(
-            f"{GENERATION_CONFIG} of {model.name} is not a valid JSON object; download or save it again"
-        ) from None
+        message = (
+            f"{GENERATION_CONFIG} is not a JSON object, so replies get no sampling_params; save it again"
+        )
+        logger.warning(message, extra={"model": model.name})
+        return None
