@@ -129,14 +129,20 @@ def _compare(setup: EngineSetup, server: Server, address: str, count: int) -> bo
     for kind, group in groups.items():
         before = server.metric("tokend_upstream_requests_total", outcome="forwarded")
         pairs = zip(group, outcomes(server.http, _NAME, group), outcomes(address, _NAME, group), strict=True)
-        wrong = [(case, ours, theirs) for case, ours, theirs in pairs if ours != theirs]
+        differing = [(case, ours, theirs) for case, ours, theirs in pairs if ours != theirs]
+        # An invalid body is refused without asking the engine, which may have crashed on it instead.
+        wrong = [
+            (case, ours, theirs) for case, ours, theirs in differing if (ours[0], theirs[0]) != (400, 500)
+        ]
+        if crashes := len(differing) - len(wrong):
+            click.echo(f"{setup.name}: {crashes} invalid {kind} bodies get 400, where vLLM fails with 500")
         local = 1 - (server.metric("tokend_upstream_requests_total", outcome="forwarded") - before) / len(
             group
         )
         for case, ours, theirs in wrong[:5]:
             click.echo(f"  {case.path} {json.dumps(case.body):.1500}")
             click.echo("\n".join(f"    {line}" for line in islice(contrast(ours, theirs), 3)))
-        same = len(group) - len(wrong)
+        same = len(group) - len(differing)
         click.echo(
             f"{setup.name}: {same} of {len(group)} {kind} bodies are the same; {local:.1%} answered locally"
         )

@@ -20,7 +20,7 @@ from tests.vision_models import FAMILIES, vision_model
 from tokend_client import Client, InvalidArgument, Tls, Unauthenticated, Unavailable
 
 FILES = {path.name: path.read_bytes() for path in DEMO.iterdir()}
-DEEPSEEK = b'{"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}'
+OTHER_RENDERER = b'{"architectures": ["KimiK3ForConditionalGeneration"], "model_type": "kimi_k3"}'
 UNSTREAMABLE = {
     "type": "Sequence",
     "decoders": [{"type": "Fuse"}, {"type": "Replace", "pattern": {"String": "ab"}, "content": "c"}],
@@ -125,7 +125,7 @@ def test_files_that_do_not_load_leave_the_old_ones_serving(tmp_path):
         "would be refused": FILES | {"chat_template.jinja": FILES["chat_template.jinja"].splitlines()[0]},
         "chats with tools work": FILES | {"chat_template.jinja": refusing("tools")},
         "a system message work": FILES | {"chat_template.jinja": refusing("messages[0].role == 'system'")},
-        "request bodies work": FILES | {"config.json": DEEPSEEK},
+        "request bodies work": FILES | {"config.json": OTHER_RENDERER},
         "decode streams work": FILES | {"tokenizer.json": with_decoder(UNSTREAMABLE)},
         # The relative path is a well-formed Hub id, too.
         "no longer has a tokenizer": {},

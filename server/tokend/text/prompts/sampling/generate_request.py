@@ -169,8 +169,8 @@ class ReplyWriter:
                 raise _gap(f"its tools are over {_MOST_GRAMMAR_BYTES} bytes")
             is_single = sampling.parallel_tool_calls is False
             grammar = hermes_grammar(tools, sampling.tool_choice or "auto", is_single)
-        if prompt.offsets and chat is not None and (self._is_harmony or self._model.tokenizer_mode):
-            raise _gap("vLLM gives offsets only for a chat template")
+        if prompt.offsets and (self._model.tokenizer_mode or (chat is not None and self._is_harmony)):
+            raise _gap("vLLM gives no offsets with this renderer")
         if prompt.images and plan.wants_pixels:
             raise _gap('it has images, and tokend makes no tensors; set mm_payload to "none"')
         if grammar:
