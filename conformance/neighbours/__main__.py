@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +47,10 @@ def _environment() -> Path:
     return venv / "bin"
 
 
-def _bodies() -> dict[str, Any]:
+def _bodies() -> dict[Any, Any]:
     agent = AgentChat(writer_of(Path(__file__).read_text(), 0), 0, 60_000)
     turns = [("system", "Be brief."), ("user", "Grüße!"), ("assistant", "Hello."), ("user", "東京?")]
-    bodies = {
+    bodies: dict[str, Any] = {
         "chat": {"messages": [{"role": role, "content": text} for role, text in turns]},
         "completions": {"prompt": "Once upon a time"},
         "responses": agent.body(3, "responses"),
@@ -59,7 +60,7 @@ def _bodies() -> dict[str, Any]:
 
 
 def _check_sdks(programs: Path, server: Server, bodies: dict[str, Any], ids: dict[str, list[int]]) -> None:
-    command = [programs / "python", "-P", _HERE / "sdks.py", f"http://{server.http}", _KEY]
+    command = [f"{programs}/python", "-P", f"{_HERE}/sdks.py", f"http://{server.http}", _KEY]
     output = subprocess.check_output(command, input=json.dumps(bodies), text=True, env=_VARIABLES, cwd=BUILD)
     expected = {
         "OpenAI's SDK lists the models": [_MODEL],
@@ -103,14 +104,14 @@ def _router(programs: Path, worker: str, log: Path) -> Iterator[str]:
 def _check_router(programs: Path, server: Server, bodies: dict[str, Any], ids: dict[str, list[int]]) -> None:
     log = BUILD / "router.log"
 
-    def counts() -> list[str]:
+    def counts_from(first: int) -> list[str]:
         text = re.sub(r"\x1b\[\d+m", "", log.read_text())
-        return re.findall(r"KV prefix decision .*? input_tokens=(\d+)", text)
+        return re.findall(r"KV prefix decision .*? input_tokens=(\d+)", text)[first:]
 
     with _router(programs, f"http://{server.http}", log) as router:
-        for api, route in _ROUTES.items():
+        for index, (api, route) in enumerate(_ROUTES.items()):
             send(router, route, bodies[api])  # The generation that follows is no route of tokend's.
-            count = wait_until(lambda: counts()[list(_ROUTES).index(api) :])[0]  # noqa: B023
+            count = wait_until(partial(counts_from, index))[0]
             require(int(count) == len(ids[api]), f"vllm-router routes {route} by tokend's {count} ids")
         _, reply = send(router, "/tokenize", bodies["chat"])
         require(reply["tokens"] == ids["chat"], "vllm-router passes /tokenize on to tokend")
@@ -120,7 +121,7 @@ def _check_router(programs: Path, server: Server, bodies: dict[str, Any], ids: d
 def main() -> None:
     programs, bodies, source = _environment(), _bodies(), f"{_MODEL}={folder_of(_MODEL)}"
     with Server(source) as server, server.client() as client:
-        ids = {api: client.render({"max_tokens": 1} | body, api).ids for api, body in bodies.items()}  # type: ignore[arg-type]
+        ids = {api: client.render({"max_tokens": 1} | body, api).ids for api, body in bodies.items()}
         _check_router(programs, server, bodies, ids)
     with Server(source, env={"TOKEND_TOKEN": _KEY}) as server:
         _check_sdks(programs, server, bodies, ids)

@@ -42,8 +42,10 @@ class _Offloading(hf.BaseHfRenderer):  # type: ignore[misc]
         limits = tok_params or self.default_chat_tok_params
         salt = (options.get("prompt_extras") or {}).get("cache_salt")
         chat = self._read(conversations[0], chat_params, limits, salt) if len(conversations) == 1 else None
-        prompt = chat and await asyncio.to_thread(self._offloader.render, chat, limits.max_input_tokens)
-        if not prompt:
+        prompt = (
+            await asyncio.to_thread(self._offloader.render, chat, limits.max_input_tokens) if chat else None
+        )
+        if prompt is None:
             return await super().render_chat_async(conversations, chat_params, tok_params, **options)
         if "prompt" in prompt:
             limits.apply_pre_tokenization(self.tokenizer, prompt)
