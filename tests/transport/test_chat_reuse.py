@@ -4,6 +4,7 @@ import pytest
 
 from harness.server import Server
 from tests.transport.http.calling import post
+from tokend.scheduling.call import Call, Caller
 from tokend.text.synth import read_corpus
 from tokend.text.synth.agents import AgentChat, writer_of
 
@@ -34,3 +35,14 @@ def test_every_reply_is_that_of_a_server_with_no_cache(servers, api):
     caching, plain = (list(replies(server)) for server in servers)
     is_same = caching == plain
     assert is_same and len(caching) > 12
+
+
+def test_each_thing_that_names_a_caller_changes_its_credential():
+    def credential(headers, certificate=None):
+        caller = Caller(None)
+        caller.certificate = certificate
+        return Call(caller, "", headers).credential
+
+    offers = [({},), ({b"authorization": b"a"},), ({b"x-api-key": b"a"},), ({}, b"a"), ({}, b"b")]
+    assert len({repr(credential(*offer)) for offer in offers}) == len(offers)
+    assert credential({b"x-request-id": b"1"}) == credential({})

@@ -39,9 +39,10 @@ class Budget:
             raise self.over_limit()
 
     def encode(self, chunks: list[str], written: int) -> bytes:
-        """Chunk by chunk: joined first, one emoji would make all the text four bytes a character."""
+        """Empties `chunks`. Joined before encoding, one emoji would make all four bytes a character."""
         if self._max_bytes - self.room < _CHARS_AT_ONCE:
             self.check_size(written + len(text := b"".join(map(str.encode, chunks))))
+            chunks.clear()
             return text
         output = io.BytesIO()
         chunks.reverse()

@@ -2,7 +2,7 @@
 
 When it is full, room is made by the first of these that there is: a conversation that has long been idle;
 one that was never continued, while those take over a quarter; any other. Of the last two kinds, the oldest
-goes, of the salt that holds most, of the credential that holds most. So a flood displaces only itself.
+goes, of the salt that holds most, of the credential that holds most. So a flood soon displaces itself.
 """
 
 import hashlib

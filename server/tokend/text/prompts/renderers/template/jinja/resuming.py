@@ -217,7 +217,6 @@ class RenderContext(Context):
     def _flush(self) -> None:
         self._parts.append(part := self._budget.encode(self.chunks, self._written))
         self._written += len(part)
-        self.chunks.clear()
 
 
 def _bytes_of(value: Any) -> int:
