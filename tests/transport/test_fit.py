@@ -51,6 +51,8 @@ def test_http(demo_server, path, field):
     count = least.get("count") or least.get("input_tokens") or len(least["token_ids"])
     assert "dropped_messages" not in least
     fitted = post(demo_server.http, path, request_id="1", fit_tokens=count, **{field: MESSAGES})
+    if path.endswith("/messages/render"):  # As in vLLM, its id is always random.
+        fitted["request_id"] = least["request_id"]
     assert fitted == least | {"dropped_messages": 2}
 
 

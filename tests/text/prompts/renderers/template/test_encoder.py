@@ -4,6 +4,7 @@ import json
 from datetime import datetime
 
 import pytest
+from msgspec import Raw
 
 from tests.text.prompts.renderers.template.conversations import (
     BARE,
@@ -23,6 +24,7 @@ from tokend.errors import InvalidInput, OverLimit, StartupError, TooSlow
 from tokend.scheduling.batch import ON_LOOP
 from tokend.text.loading import load_model
 from tokend.text.prompts import budget, chat_encoder
+from tokend.text.prompts.apis.requests import ChatCompletions
 from tokend.text.prompts.chat_encoder import ChatEncoder
 from tokend.text.prompts.request_limits import RequestLimits
 from tokend.text.tasks import EncodeOptions
@@ -194,8 +196,10 @@ def test_continuing_the_final_message():
     assert render("{{ messages[0].content | trim }}!", [assistant("so ")], **fields) == "so"
     with pytest.raises(InvalidInput, match="leaves out"):
         render("nothing", [assistant("so ")], **fields)
+    changing = encoder_for("{{ messages[0].content[1:] }}")
+    assert changing.render(body([assistant("so ")], **fields)) == "o "
     with pytest.raises(InvalidInput, match="leaves out"):
-        render("{{ messages[0].content[1:] }}", [assistant("so ")], **fields)
+        changing.render(ChatCompletions(messages=Raw(json.dumps([assistant("so ")]).encode()), **fields))
 
 
 BAD_CHATS = [

@@ -115,11 +115,11 @@ def render(template: Template, chat: Chat, variables: Json, budget: Budget) -> b
         ) from None
     finally:
         current_budget.reset(restore)
-    return (
-        _cut_at_end_sentinel(text, variables["messages"][-1]["content"])
-        if chat.continue_final_message
-        else text
-    )
+    if not chat.continue_final_message:
+        return text
+    # vLLM refuses a final message that the template has changed. EncodeChat continues what is left of it.
+    final = "" if chat.api == "encode_chat" else _final_text(variables["messages"][-1]["content"])
+    return _cut_at_end_sentinel(text, final)
 
 
 def _quote(error: Exception) -> str:
@@ -138,10 +138,14 @@ def _with_end_sentinel(message: Json) -> Json:
     raise InvalidInput("continue_final_message is on, but the final message has no text to continue")
 
 
-def _cut_at_end_sentinel(text: bytes, content: str | list[Json]) -> bytes:
-    final = content if isinstance(content, str) else [part["text"] for part in content if "text" in part][-1]
+def _final_text(content: str | list[Json]) -> str:
+    text: str = content if isinstance(content, str) else [p["text"] for p in content if "text" in p][-1]
+    return text.removesuffix(_END_SENTINEL).strip()
+
+
+def _cut_at_end_sentinel(text: bytes, final: str) -> bytes:
     before, mark, after = text.rpartition(_END_SENTINEL.rstrip().encode())
-    if not mark or final.removesuffix(_END_SENTINEL).strip().encode() not in text:
+    if not mark or final.encode() not in text:
         raise InvalidInput(
             "continue_final_message is on, but the chat template leaves out some of the final message"
         )
