@@ -200,7 +200,7 @@ class _WithEffort(Struct, gc=False):
     effort: Effort | None = None
 
 
-class _EffortAndFormat(_WithEffort, gc=False):
+class _AnthropicOutput(_WithEffort, gc=False):
     format: Raw = ABSENT
 
 
@@ -209,7 +209,7 @@ class Messages(Body, gc=False):
     messages: Raw = ABSENT
     tools: Raw = ABSENT
     thinking: _Thinking | None = None
-    output_config: _EffortAndFormat | None = None
+    output_config: _AnthropicOutput | None = None
     chat_template_kwargs: Raw = ABSENT
     kv_transfer_params: _KvTransfer | None = None
     max_tokens: int | None = None
