@@ -31,4 +31,4 @@ class Tuning:
     batch_wait_ms: float = flag(0.0, "An idle lane's wait for more work.", 0)
     short_bytes: int = flag(16 * KIB, "Largest request of the short lane.", 0)
     inline_bytes: int = flag(32 * KIB, "Largest batch run on the event loop.", 0)
-    chat_cache_bytes: int = flag(256 * MIB, "What a worker may keep of earlier chats; 0: nothing.", 0)
+    chat_cache_bytes: int = flag(128 * MIB, "What a worker may keep of earlier chats; 0: nothing.", 0)
