@@ -1,6 +1,6 @@
 """Compares vLLM under the tokend plugin with stock vLLM, while tokend is healthy and while it is not.
 
-One `vllm launch render` loads each model in turn, first as it ships and then with the plugin.
+A running `vllm launch render` loads each model in turn, first as it ships and then with the plugin.
 """
 
 import contextlib
@@ -30,6 +30,8 @@ from tokend.text.synth.agents import AgentChat, writer_of
 SMALL_BUDGET = ["--max-request-bytes=256KiB", "--max-inflight-bytes=256KiB"]
 
 _NAME = "plugin"
+# vLLM keeps some hundred MB of each model that it has loaded.
+_CHECKS_PER_START = 5
 _CHAT = "/v1/chat/completions/render"
 _MIRROR = Path(__file__).parent / "templates" / "mirror_parts.jinja"
 _HEAVY = Case("/v1/completions/render", {"prompt": "Far too long. " * 9000, "truncate_prompt_tokens": 100})
@@ -294,9 +296,11 @@ def main(checks: tuple[str, ...], count: int) -> None:
     with tempfile.TemporaryDirectory() as sockets:
         tokend_address = f"unix:{sockets}/grpc.sock"
         variables = engine.plugin_variables(tokend_address) | {"TOKEND_MIN_CHARS": "0"}
-        with engine.running(_NAME, folder_of("demo"), flags, variables) as (address, _):
-            for name in checks or [*_SCENARIOS, *_CHECKS]:
-                _check(_Vllm(address, tokend_address), name, count)
+        names = checks or [*_SCENARIOS, *_CHECKS]
+        for first in range(0, len(names), _CHECKS_PER_START):
+            with engine.running(_NAME, folder_of("demo"), flags, variables) as (address, _):
+                for name in names[first : first + _CHECKS_PER_START]:
+                    _check(_Vllm(address, tokend_address), name, count)
 
 
 if __name__ == "__main__":
