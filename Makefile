@@ -49,7 +49,7 @@ unicode: $(REFERENCE)/.ready ## Regenerate the kernel's Unicode tables
 
 conformance: $(VENV)/.loadtest ## Compare with the real vLLM, which it installs unless TOKEND_VLLM_ENV names one
 	$(PYTHON) -m conformance $(ARGS)
-	$(if $(ARGS),,for part in replies upstream plugin whole_vllm neighbours hf; do $(PYTHON) -m conformance.$$part || exit; done)
+	$(if $(ARGS),,for part in replies plugin whole_vllm neighbours hf upstream; do $(PYTHON) -m conformance.$$part || exit; done)
 
 chat-reuse: $(VENV_READY) ## Check on trl's chat templates that reuse changes no result
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/trl 'trl==1.20.*'

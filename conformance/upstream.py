@@ -1,8 +1,7 @@
 """Puts tokend, with only --upstream, in front of a vLLM that has unusual settings, and compares the two.
 
-Every body must get vLLM's status and reply. Where tokend has all of a setup's settings and grammars, 95% of
-the text ones must be answered locally. Setups that share a model share one tokend,
-which has to follow the engine.
+Every body must get vLLM's status and reply. Unless the engine has flags that tokend lacks, 95% of the text
+ones must be answered locally. Setups that share a model share one tokend, which has to follow the engine.
 """
 
 import json
@@ -68,14 +67,8 @@ SETUPS = [
         [*_tools("hermes"), '--mm-processor-kwargs={"max_pixels": 200704}', "--max-model-len=20000"],
         images.QWEN_VL,
     ),
-    # Harmony's grammars are not reproduced, and vLLM itself fails on one of these bodies in twenty.
-    EngineSetup("gptoss", "gptoss", [*_tools("openai"), _SAMPLING], is_mostly_local=False),
-    EngineSetup(
-        "deepseek4",
-        "deepseek4",
-        [*_tools("deepseek_v4"), "--reasoning-parser=deepseek_v4"],
-        is_mostly_local=False,
-    ),
+    EngineSetup("gptoss", "gptoss", [*_tools("openai"), _SAMPLING]),
+    EngineSetup("deepseek4", "deepseek4", [*_tools("deepseek_v4"), "--reasoning-parser=deepseek_v4"]),
 ]
 
 

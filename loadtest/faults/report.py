@@ -12,7 +12,7 @@ from loadtest.faults.scenarios import SCENARIOS
 from loadtest.faults.trial import Figure, Trial
 
 START, END = "<!-- figures: written by `make soak` -->", "<!-- end of figures -->"
-_HEADER = ["| Scenario | Fault | Measured | Criteria met |", "|---|---|---|---|"]
+_HEADER = ["| Scenario | Measured | Criteria met |", "|---|---|---|"]
 
 
 def details(name: str, trial: Trial) -> str:
@@ -23,16 +23,26 @@ def details(name: str, trial: Trial) -> str:
     ]
     form = f"long form at scale {trial.scale:g}" if trial.long else "short form"
     title = f"### {name}: {form}, on {', '.join(sorted(trial.models))}"
-    return "\n".join([title, "", "| Figure | Measured | Criterion | |", "|---|---|---|---|", *rows])
+    return "\n".join(
+        [
+            title,
+            "",
+            SCENARIOS[name].fault,
+            "",
+            "| Figure | Measured | Criterion | |",
+            "|---|---|---|---|",
+            *rows,
+        ]
+    )
 
 
 def row(name: str, trial: Trial) -> str:
     """The scenario's headline figures, and any that failed."""
-    _, fault, headlines = SCENARIOS[name]
+    headlines = SCENARIOS[name].headlines
     shown = [figure for figure in trial.figures if re.search(headlines, figure.name) or not figure.passed]
     judged = sum(bool(figure.criterion) for figure in trial.figures)
     figures = "; ".join(map(_phrase, shown))
-    return f"| `{name}` | {fault} | {figures} | {judged - len(trial.failures)}/{judged} |"
+    return f"| `{name}` | {figures} | {judged - len(trial.failures)}/{judged} |"
 
 
 def merge(page: Path, name: str, new_row: str) -> None:

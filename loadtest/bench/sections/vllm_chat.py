@@ -3,12 +3,15 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from statistics import median
 from typing import Any
 
+from harness.server import TOKEND, Server
 from loadtest.bench.callers import CHAT, http_caller, http_request, rendered_ids
-from loadtest.bench.lab import Lab, cpu_seconds
-from loadtest.bench.report import require_same_ids, table, times
+from loadtest.bench.lab import SERVER_CORE, Lab, cpu_seconds, pinned
+from loadtest.bench.models import HEADLINE
+from loadtest.bench.report import number, require_same_ids, table, times
 from loadtest.bench.texts import KB, Fresh, as_chat, digest
 from loadtest.bench.turns import in_turns, timed
 
@@ -38,6 +41,7 @@ def measure(lab: Lab) -> str:
             require_same_ids(digests)
         contenders = {name: timed(pool[0], rendered_ids) for name, pool in pools.items()}
         seconds = in_turns(contenders, long[:warm], long[warm:], 2)
+        added = _forwarding_ms(lab, theirs.address, fresh)
     ms = [1000 * median(each) for each in seconds.values()]
     # The first round warms up.
     rates = [rounds * per_round / sum(each[1:]) for each in cpu.values()]
@@ -52,7 +56,26 @@ Both serve `{CHAT}`. The rate is with {_CONNECTIONS} requests in flight. Each ha
 no cache hits.
 
 {table(["", "tokend", "`vllm launch render`", "Gain"], rows)}
+
+With `--upstream`, forwarding a 4 KB chat to that server adds {number(added)} ms.
 """
+
+
+def _forwarding_ms(lab: Lab, engine: str, fresh: Fresh) -> float:
+    """The dearer case: tokend has rendered the chat before it finds that only the engine can answer."""
+    transfer = {"kv_transfer_params": {"a": 1}, "vllm_xargs": {"kv_transfer_params": 1}}
+    texts = fresh.take(4 * KB, lab.size(330, 40))
+    requests = [http_request(CHAT, messages=as_chat(text), **transfer) for text in texts]
+    command = [*pinned(SERVER_CORE), *TOKEND]
+    with Server(f"{HEADLINE}={lab.model()}", f"--upstream=http://{engine}", command=command) as server:
+        with http_caller(server.http) as through, http_caller(engine) as direct:
+            seconds: dict[_Exchange, list[float]] = {through: [], direct: []}
+            # Each gets texts of its own, or the second would find them in vLLM's caches.
+            for request, exchange in zip(requests, cycle(seconds)):
+                seconds[exchange] += timed(exchange, rendered_ids)([request])[0]
+        if server.metric("tokend_upstream_requests_total", outcome="forwarded") != len(seconds[through]):
+            raise SystemExit("tokend did not forward every request")
+    return 1000 * (median(seconds[through][10:]) - median(seconds[direct][10:]))
 
 
 def _with_tools(fresh: Fresh) -> bytes:

@@ -145,7 +145,10 @@ async def _beat(service: Service) -> None:
         lost_log_lines.add(logs.take_lost_lines())
         await asyncio.sleep(_BEAT_SECONDS)
         # A failed request can leave a cycle that holds megabytes, and the collector counts only objects.
-        gc.collect(1 if beats % _BEATS_PER_FULL_COLLECTION else 2)
+        # A full collection visits all that a lane has parsed, so it waits for them, though not for ever.
+        is_due = beats >= _BEATS_PER_FULL_COLLECTION * (12 if service.batcher.watchdog.is_any_busy() else 1)
+        gc.collect(2 if is_due else 1)
+        beats = 0 if is_due else beats
         cpu, wall = time.process_time(), time.monotonic()
         smoothed += (min(1.0, (cpu - last_cpu) / (wall - last_wall) / share) - smoothed) / 8
         saturation.set(smoothed / worker_table.workers)

@@ -60,6 +60,9 @@ class Watchdog:
         self._seen = [(0, 0.0, 0.0)] * len(threads)
         self._pools = 0.0
 
+    def is_any_busy(self) -> bool:
+        return any(thread.allowance for thread in self._threads)
+
     def is_any_stuck(self) -> bool:
         """Whether work in hand has not run since the last look, or has run for too long. For the loop."""
         clocks = [time.clock_gettime(thread.clock) for thread in self._threads]

@@ -18,7 +18,7 @@ from tokend.text.prompts.sampling.generation_fields import (
     APIS,
     ChatGeneration,
     CompletionGeneration,
-    Generation,
+    GenerationFields,
     OpenAIGeneration,
     StructuredOutputs,
     read_generation,
@@ -74,10 +74,10 @@ class GenerateRequest(Struct, gc=False):
     dropped_messages: int | UnsetType = UNSET
 
 
-class Plan:
+class ReplyPlan:
     """What follows from a request's generation fields alone."""
 
-    def __init__(self, given: Generation, sampling: Sampling, size: int = 0) -> None:
+    def __init__(self, given: GenerationFields, sampling: Sampling, size: int = 0) -> None:
         # `size` is that of the fields, as JSON.
         self.given, self.sampling, self.size = given, sampling, size
         # The fields of a GenerateRequest from `stream` on.
@@ -119,11 +119,11 @@ class ReplyWriter:
         self._absent = (ABSENT,) * (len(self._kind.__struct_fields__) - len(own))
         # Such a body keeps only the part of that field that bears on the ids.
         self._narrows_transfer = "kv_transfer_params" in own
-        self._plans: dict[bytes, Plan] = {}
+        self._plans: dict[bytes, ReplyPlan] = {}
         rule = REASONING_PARSERS.get(settings.reasoning_parser or "")
         self._reasoning = ReasoningState(rule, model) if rule else None
 
-    def plan(self, body: Body, data: bytes) -> Plan:
+    def plan(self, body: Body, data: bytes) -> ReplyPlan:
         """`body` was parsed from `data` by this API's parser in APIS. Raises BadField."""
         # A slice is quicker than a look-up for each of some forty fields, which are often all absent.
         added = astuple(body)[-len(self._absent) :]
@@ -136,9 +136,11 @@ class ReplyWriter:
             named["kv_transfer_params"] = _read_transfer(data.removeprefix(BOM_UTF8)).kv_transfer_params
             key = _to_json(list(named.values()))
         if len(key) > _MOST_FIELD_BYTES:
-            return Plan(self._kind(), Sampling({}, gap=f"its parameters are over {_MOST_FIELD_BYTES} bytes"))
+            return ReplyPlan(
+                self._kind(), Sampling({}, gap=f"its parameters are over {_MOST_FIELD_BYTES} bytes")
+            )
         given = read_generation(self._kind, named)
-        plan = Plan(given, sampling_of(given, self._settings.defaults or {}), len(key))
+        plan = ReplyPlan(given, sampling_of(given, self._settings.defaults or {}), len(key))
         if self._settings.defaults is None:
             plan.sampling.gap = "the model's generation_config.json is not at hand"
         if len(key) <= _KEPT_PLAN_BYTES and not has_transfer:
@@ -147,7 +149,9 @@ class ReplyWriter:
             self._plans[key] = plan
         return plan
 
-    def complete(self, reply: GenerateRequest, plan: Plan, body: Body, data: bytes, prompt: Encoded) -> None:
+    def complete(
+        self, reply: GenerateRequest, plan: ReplyPlan, body: Body, data: bytes, prompt: Encoded
+    ) -> None:
         """Raises BadField, or Unimplemented and then leaves `sampling_params` out."""
         sampling, chat = plan.sampling, prompt.chat
         use = tools = grammar = None
@@ -199,7 +203,7 @@ class ReplyWriter:
             )
         return _to_json(params)[:-1]
 
-    def _max_tokens(self, plan: Plan, prompt_tokens: int) -> int | None:
+    def _max_tokens(self, plan: ReplyPlan, prompt_tokens: int) -> int | None:
         """None leaves it to the engine."""
         sampling, settings, length = plan.sampling, self._settings, self._model.max_length
         limit = sampling.max_tokens or (settings.defaults or {}).get("max_tokens")
@@ -215,7 +219,7 @@ class ReplyWriter:
             raise BadField("min_tokens", f"is over the {limit} ids that this request may generate; lower it")
         return limit
 
-    def _read_chat(self, plan: Plan, chat: Chat) -> tuple[ToolUse, _ParseContext]:
+    def _read_chat(self, plan: ReplyPlan, chat: Chat) -> tuple[ToolUse, _ParseContext]:
         sampling, tools, choice = plan.sampling, chat.tools, plan.sampling.tool_choice
         use: ToolUse
         if tools is None and (choice in (None, "none") or (choice == "auto" and self._api == "chat")):

@@ -50,7 +50,7 @@ class _Repetition(Struct):
     min_count: int = 0
 
 
-class Generation(Struct):
+class GenerationFields(Struct):
     """What all the APIs have."""
 
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
@@ -67,7 +67,7 @@ class Generation(Struct):
     return_mm_kwargs: bool | None = None
 
 
-class OpenAIGeneration(Generation):
+class OpenAIGeneration(GenerationFields):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
@@ -166,7 +166,7 @@ class _OutputConfig(Struct):
     format: _OutputFormat | None = None
 
 
-class MessageGeneration(Generation):
+class MessageGeneration(GenerationFields):
     max_tokens: int | None = None
     stop_sequences: _Stops | None = None
     tool_choice: _Choice | None = None
@@ -184,7 +184,7 @@ class _EffortAndFormat(Struct, gc=False):
     format: Raw = Raw(b"null")
 
 
-def _widened(body: type[requests.Body], fields: type[Generation], **replaced: Any) -> Any:
+def _widened(body: type[requests.Body], fields: type[GenerationFields], **replaced: Any) -> Any:
     """The body with the missing fields, unparsed, so that one pass over the request finds them all."""
     added: list[tuple[str, Any, Any]] = [
         (name, Raw, ABSENT) for name in fields.__struct_fields__ if name not in body.__struct_fields__
@@ -194,13 +194,13 @@ def _widened(body: type[requests.Body], fields: type[Generation], **replaced: An
 
 
 class Api(NamedTuple):
-    fields: type[Generation]
+    fields: type[GenerationFields]
     body: type[requests.Body]
     # Gives a subclass of `body`, whose last fields are those of `fields` that it lacked.
     parse: requests.Parser[requests.Body]
 
 
-def _api(fields: type[Generation], body: type[requests.Body], **replaced: Any) -> Api:
+def _api(fields: type[GenerationFields], body: type[requests.Body], **replaced: Any) -> Api:
     return Api(fields, body, requests.parser(_widened(body, fields, **replaced)))
 
 
@@ -220,7 +220,7 @@ APIS = {
 }
 
 
-def read_generation(kind: type[Generation], values: dict[str, Any]) -> Generation:
+def read_generation(kind: type[GenerationFields], values: dict[str, Any]) -> GenerationFields:
     """`values` are a widened body's, where None, like an empty Raw, is a field that is absent."""
     given = {name: value for name, value in values.items() if value is not None and value != ABSENT}
     try:

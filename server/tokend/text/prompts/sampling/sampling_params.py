@@ -8,7 +8,7 @@ from tokend.errors import BadField
 from tokend.text.prompts.sampling.generation_fields import (
     ChatGeneration,
     CompletionGeneration,
-    Generation,
+    GenerationFields,
     MessageGeneration,
     NamedChoice,
     OpenAIGeneration,
@@ -59,7 +59,7 @@ class Sampling(Struct):
     gap: str = ""
 
 
-def sampling_of(given: Generation, defaults: Json) -> Sampling:
+def sampling_of(given: GenerationFields, defaults: Json) -> Sampling:
     """Raises BadField."""
     params = {name: getattr(given, name, None) for name in (*NEUTRAL, *_COPIED)}
     params |= {name: defaults.get(name, value) for name, value in NEUTRAL.items() if params[name] is None}
@@ -232,7 +232,7 @@ def _read_message(given: MessageGeneration, sampling: Sampling) -> None:
         sampling.parallel_tool_calls = not choice.disable_parallel_tool_use
 
 
-def _read_extras(given: Generation, sampling: Sampling) -> None:
+def _read_extras(given: GenerationFields, sampling: Sampling) -> None:
     """The two kinds of transfer parameters travel at the top level, however they came."""
     extras: Json = {name: _without_bools(value) for name, value in (given.vllm_xargs or {}).items()}
     transfers = {name: getattr(given, name) for name in ("kv_transfer_params", "ec_transfer_params")}
