@@ -18,7 +18,8 @@ def million_cancels(trial: Trial) -> None:
     wanted = trial.amount(5000, 1_000_000)
     request = wire.EncodeRequest(text=b"the river " * 10).SerializeToString()
     message = message_prefix(len(request)) + request
-    with Server(trial.source, "--grpc-server", "nghttp2") as server:
+    # Otherwise a whole message would be answered at once, and never be queued.
+    with Server(trial.source, "--grpc-server", "nghttp2", "--inline-bytes", 0) as server:
         with closing(RawPeer(server.address)) as peer:
             for start in range(0, wanted, _WAVE):
                 if start == wanted // 5 // _WAVE * _WAVE:

@@ -72,6 +72,7 @@ class World:
             ),
             stamps=self.stamps(),
             kind=self.kind,
+            profiles={},
         )
 
     def new_load(self, *_, ask_hub):

@@ -2,6 +2,8 @@
 
 import os
 import random
+import subprocess
+import sys
 import time
 
 from tokend.upstream.distrust import Distrust, Sample
@@ -15,6 +17,11 @@ def sample(row, number):
 
 
 def test_every_mismatch_is_read_whole_while_workers_write_and_the_watcher_clears():
+    """In a fresh process: a fork of one that has gRPC's threads may abort."""
+    subprocess.run([sys.executable, __file__], check=True, timeout=120)
+
+
+if __name__ == "__main__":
     distrust, children, deadline = Distrust(WORKERS), [], time.monotonic() + 60
     for row in range(WORKERS):
         if (pid := os.fork()) == 0:

@@ -46,7 +46,8 @@ async def test_a_refused_stream_gives_its_reason_through_a_proxy():
     mismatch = grpc.unary_unary_rpc_method_handler(
         failing(grpc.StatusCode.FAILED_PRECONDITION, "other files")
     )
-    with stand_in(DecodeStream=reset, Decode=mismatch) as address:
+    info = grpc.unary_unary_rpc_method_handler(lambda *_: b"")
+    with stand_in(DecodeStream=reset, Decode=mismatch, GetInfo=info) as address:
         with Client(address) as client, pytest.raises(FingerprintMismatch):
             client.decode_stream()
         async with AsyncClient(address) as client:
