@@ -200,8 +200,8 @@ class Dispatcher:
         while True:
             tries.count(error)
             is_often = isinstance(error, Unavailable) and tries.failures >= retries.PROBE_AFTER_FAILURES
-            if is_often and stream_model is not None:
-                error = self._probe(stream_model, deadline) or error
+            if is_often and stream_model is not None and (reason := self._probe(stream_model, deadline)):
+                error, tries.losses = reason, 0  # The stream was refused, and no worker died of it.
             self.connections.check_usable()
             if isinstance(error, Unavailable):
                 self.connections.note_failure()

@@ -39,5 +39,5 @@ test-sanitized: | $(VENV_READY) ## Test the kernel under ASan and UBSan
 	export PYTHONPATH=$(KERNEL_BUILD) ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" && \
 	$(PYTHON) -c "from tokend.text.backends.kernel import _native as n; assert '$(KERNEL_BUILD)' in n.__file__" && \
-	$(PYTHON) -m pytest -q --capture=sys tests/text/backends/kernel -k \
+	$(PYTHON) -m pytest -q -n 2 --capture=sys tests/text/backends/kernel -k \
 		"not (gemma or gptoss or deepseek4 or corpus or install)"

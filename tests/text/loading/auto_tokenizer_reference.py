@@ -16,7 +16,7 @@ def answer(job):
         return {"error": repr(error)}
     roles = {role: str(token) for role, token in tokenizer.special_tokens_map.items()}
     return {
-        "class": type(tokenizer).__name__.removesuffix("Fast"),
+        "class": type(tokenizer).__name__,
         "ids": ids,
         "decoded": [tokenizer.decode(each, clean_up_tokenization_spaces=False) for each in ids],
         "special_ids": {role: tokenizer.convert_tokens_to_ids(token) for role, token in roles.items()},

@@ -12,8 +12,6 @@ BASE_OF_CLASS = {
     "CodeGenTokenizer": "smollm2",
     "ConvBertTokenizer": "bert",
     "DebertaTokenizer": "smollm2",
-    "DPRContextEncoderTokenizer": "bert",
-    "DPRQuestionEncoderTokenizer": "bert",
     "ErgoTokenizer": "demo",
     "FNetTokenizer": "t5",
     "NoSuchTokenizer": "demo",

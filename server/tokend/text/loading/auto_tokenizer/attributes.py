@@ -21,7 +21,7 @@ _DEFAULTS: Json = {
 _BY_CLASS: dict[str, Json] = {
     **{
         f"{name}Tokenizer": {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
-        for name in ("Bert", "ConvBert", "DPRContextEncoder", "DPRQuestionEncoder")
+        for name in ("Bert", "ConvBert")
     },
     "DebertaTokenizer": {"model_input_names": ["input_ids", "attention_mask", "token_type_ids"]},
     **{

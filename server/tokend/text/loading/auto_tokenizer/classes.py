@@ -129,10 +129,6 @@ def _bert(config: Json) -> Components:
     )
 
 
-def _dpr(config: Json) -> Components:
-    return _bert(config | {"do_lower_case": True})
-
-
 def _tokens(**by_role: str | None) -> Json:
     return {f"{role}_token": token for role, token in by_role.items()}
 
@@ -157,8 +153,6 @@ CLASSES = {
     "ConvBertTokenizer": TokenizerClass(None, _BERT, _CLS_SEP),
     "DebertaTokenizer": TokenizerClass(_byte_level, _BERT | _tokens(bos="[CLS]", eos="[SEP]"), _CLS_SEP),
     "DistilBertTokenizer": TokenizerClass(_bert, _BERT, _CLS_SEP),
-    "DPRContextEncoderTokenizer": TokenizerClass(_dpr, _BERT, _CLS_SEP),
-    "DPRQuestionEncoderTokenizer": TokenizerClass(_dpr, _BERT, _CLS_SEP),
     "ErgoTokenizer": TokenizerClass(
         _ergo, _tokens(unk="<unk>", bos="<bos>", eos="<ctrl100>", pad="<pad>"), ([], [])
     ),
