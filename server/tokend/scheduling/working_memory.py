@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import fcntl
 import math
-import os
 from time import monotonic
 
 from tokend.errors import OverLimit
@@ -26,7 +25,8 @@ class WorkingMemory:
         self._largest = self.own + limit // 2
         self._next_turn = 0.0
         # A record lock belongs to its process, so a worker that dies lets go.
-        self._lock = os.memfd_create("tokend") if limit else -1
+        # Through libc, since Pythons that are built for old systems, such as conda's, lack os.memfd_create.
+        self._lock: int = ctypes.CDLL(None).memfd_create(b"tokend", 0) if limit else -1
 
     def check(self, memory: int) -> None:
         if memory > self._largest:
