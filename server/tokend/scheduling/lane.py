@@ -20,8 +20,8 @@ _DECAY = 0.95
 _PRIOR_BYTES = 256 << 10
 # A chat may be rendered several times, each under the 5 s limit of a template.
 _SECONDS_PER_CHAT = 30.0
-# A request that comes this long after the last is taken to be alone in its turn of the loop.
-_ALONE_SECONDS = 40e-6
+# After two turns with one request each, this many more are taken to be alone, and run at once.
+_LONE_RUNS = 31
 # One with less time left than this goes through the queue, which looks at deadlines.
 _DUE_SECONDS = 0.005
 
@@ -171,23 +171,30 @@ class ShortLane(Lane):
         super().__init__(limits, tuning, metrics, worker_table, worker)
         self._room = 0 if tuning.batch_wait_ms else min(tuning.inline_bytes, tuning.batch_bytes)
         self._turn: list[Job[Any]] = []
-        self._turn_cost = self._ran_at = 0.0
+        self._turn_cost = 0.0
+        self._lone_runs, self._was_lone = 0, False
 
     def admit(self, job: Job[Any]) -> None:
         cost = self._turn_cost + job.size * job.kind[0].inline_cost_per_byte
         if self._busy or cost > self._room or job.deadline < job.queued_at + _DUE_SECONDS:
             super().admit(job)
             return
-        is_first = not self._turn
+        if self._lone_runs:
+            self._lone_runs -= 1
+            self._run([job])
+            return
+        if not self._turn:
+            self._loop.call_soon(self._run_turn)
         self._turn.append(job)
         self._turn_cost = cost
-        if is_first and job.queued_at > self._ran_at + _ALONE_SECONDS:
-            self._run_turn()
-        elif is_first:
-            self._loop.call_soon(self._run_turn)
 
     def _run_turn(self) -> None:
         jobs, self._turn, self._turn_cost = self._turn, [], 0.0
+        self._lone_runs = _LONE_RUNS if len(jobs) == 1 and self._was_lone else 0
+        self._was_lone = len(jobs) == 1
+        self._run(jobs)
+
+    def _run(self, jobs: list[Job[Any]]) -> None:
         batch = Batch(jobs)
         try:
             batch.run(ON_LOOP)
@@ -201,7 +208,6 @@ class ShortLane(Lane):
         self._backend_time.observe(batch.seconds)
         self._batch_size.observe(batch.count)
         batch.answer()
-        self._ran_at = monotonic()
 
     def _queue_after_all(self, job: Job[Any]) -> None:
         try:
