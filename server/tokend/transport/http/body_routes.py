@@ -57,7 +57,8 @@ def rendering(api: str, service: Service, engines: Engines) -> Answer:
         else:
             name = body.request_id or f"resp_{random.getrandbits(64):016x}"
         # A chat's reply repeats its tools.
-        replies, size = list[GenerateRequest](), call.size
+        replies: list[GenerateRequest] = []
+        size = call.size
         for prompt in prompts:
             request_id = name if len(prompts) == 1 else f"{name}-{len(replies)}"
             replies.append(

@@ -25,6 +25,8 @@ _Label = Annotated[str, Meta(max_length=1024)]
 _FIELD_IN_ERROR = re.compile(r"(?:at `\$\.|required field `)(\w+)")
 # vLLM's routes that only count take twice the context length, or this much if that is more.
 _ALWAYS_COUNTED = 131_072
+# By add_special_tokens: the usual options, which a backend meets by itself.
+_PLAIN = {add: EncodeOptions(add) for add in (False, True)}
 
 
 class Addressed(Struct, gc=False):
@@ -89,6 +91,10 @@ class _Truncatable(Body, gc=False):
     def _options(self, model: Model, add_special_tokens: bool, output_tokens: int) -> EncodeOptions:
         """`output_tokens` is the room that the prompt has to leave in the context."""
         keep, side = self.truncate_prompt_tokens, self.truncation_side
+        if self.add_special_tokens is not None:
+            add_special_tokens = self.add_special_tokens
+        if keep is None and not (side or self.return_token_offsets or model.render_settings.max_model_len):
+            return _PLAIN[add_special_tokens]
         if keep == 0:
             raise BadField("truncate_prompt_tokens", "would leave no ids; make it 1 or more")
         _check_within_context(model, "truncate_prompt_tokens", keep)
@@ -97,7 +103,7 @@ class _Truncatable(Body, gc=False):
         # Once a side is named, vLLM cuts into the special tokens too if they alone are too many.
         is_slice = side and keep and keep < len(model.prefix_ids) + len(model.suffix_ids)
         return EncodeOptions(
-            add_special_tokens if self.add_special_tokens is None else self.add_special_tokens,
+            add_special_tokens,
             max_tokens=keep,
             truncation_side=side or "left",
             truncation="slice" if is_slice else "tokenizer",
