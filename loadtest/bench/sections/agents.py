@@ -6,6 +6,8 @@ from itertools import cycle
 from statistics import median
 from typing import get_args
 
+import httptools
+
 from loadtest.bench import callers, plots
 from loadtest.bench.contenders import VLLM
 from loadtest.bench.lab import ALL_CORES, Lab
@@ -111,7 +113,8 @@ def _other_ways(lab: Lab) -> dict[str, float]:
 
 
 def _agrees(ours: _Exchange, address: str, request: bytes) -> bool:
-    with contextlib.suppress(RuntimeError), callers.http_caller(address) as theirs:
+    """False too if the peer refuses the chat."""
+    with contextlib.suppress(httptools.HttpParserCallbackError), callers.http_caller(address) as theirs:
         return callers.rendered_ids(ours(request)) == callers.rendered_ids(theirs(request))
     return False
 
