@@ -63,7 +63,7 @@ With `--upstream`, forwarding a 4 KB chat to that server adds {number(added)} ms
 
 def _forwarding_ms(lab: Lab, engine: str, fresh: Fresh) -> float:
     """The dearer case: tokend has rendered the chat before it finds that only the engine can answer."""
-    transfer = {"kv_transfer_params": {"a": 1}, "vllm_xargs": {"kv_transfer_params": 1}}
+    transfer: dict[str, Any] = {"kv_transfer_params": {"a": 1}, "vllm_xargs": {"kv_transfer_params": 1}}
     texts = fresh.take(4 * KB, lab.size(330, 40))
     requests = [http_request(CHAT, messages=as_chat(text), **transfer) for text in texts]
     command = [*pinned(SERVER_CORE), *TOKEND]
