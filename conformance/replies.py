@@ -84,6 +84,7 @@ SETUPS = [
     ),
     Setup("gemma4", "gemma4", _parsers("gemma4", "gemma4")),
     Setup("gptoss", "gptoss", _parsers("openai")),
+    Setup("gptoss_no_parser", "gptoss", count=100),
     Setup("deepseek4", "deepseek4", _parsers("deepseek_v4", "deepseek_v4"), count=150),
     Setup("deepseek41", "deepseek4", _parsers("deepseek_v41", "deepseek_v41"), count=100),
 ]

@@ -126,7 +126,7 @@ def _functions(random: Random) -> list[Json]:
 
 
 def _tool_fields(random: Random, tools: list[Json], choices: list[Any], single: Json) -> Json:
-    fields: Json = {"tools": tools} if tools else {}
+    fields: Json = {"tools": tools} if tools or random.random() < 0.1 else {}
     if random.random() < (0.5 if tools else 0.05):
         fields["tool_choice"] = random.choice(choices)
     return fields | (single if random.random() < 0.1 else {})

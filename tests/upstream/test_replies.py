@@ -7,7 +7,9 @@ from conformance.replies import SETUPS, answers, is_left_out, recorded, summary
 from conformance.suites import MissingModel, folder_of
 
 # The share of replies that are whole, or refusals. The other setups have parsers that are not reproduced.
-LEAST_CLAIMED = {"hermes": 0.94, "qwen3": 0.94, "gemma4": 0.94}
+LEAST_CLAIMED = dict.fromkeys(
+    ("hermes", "qwen3", "qwen3_coder", "gemma4", "gptoss", "deepseek4", "deepseek41"), 0.94
+)
 
 
 @pytest.mark.parametrize("setup", SETUPS, ids=lambda setup: setup.name)

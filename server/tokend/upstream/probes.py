@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from tokend.errors import EngineUnavailable
 from tokend.text.prompts.chat import function_tool
+from tokend.text.prompts.sampling.grammars import GRAMMARS, harmony_format, tool_grammar
 from tokend.text.prompts.sampling.reply_settings import NEUTRAL, ParserEffects, ReplySettings, ToolUse
-from tokend.text.prompts.sampling.tool_parsers import hermes_grammar
 from tokend.text.spec import Json
 from tokend.upstream.engine_settings import EngineSettings
 from tokend.upstream.paths import FINGERPRINT, RENDER
@@ -164,25 +164,31 @@ class Prober:
             "declined": await changes({"tools": _TOOLS, "tool_choice": "none"}),
             "auto": await changes({"tools": _TOOLS}),
         }
-        keeps_formats = await changes(_JSON_OUTPUT, against=formatted) == found["none"] and (
-            await changes({"tools": _TOOLS} | _JSON_OUTPUT, against=formatted) == found["auto"]
-        )
-        grammars, others = [], []
-        for fields in _CONSTRAINED:
-            others.append(changed := await changes(fields))
-            grammars.append(changed.pop("structured_outputs", None) if changed else None)
-        is_hermes = [grammar and grammar.get("structural_tag") for grammar in grammars] == [
-            hermes_grammar(each["tools"], each["tool_choice"], "parallel_tool_calls" in each)
-            for each in _CONSTRAINED
-        ]
-        if (is_hermes or not any(grammars)) and all(changed == found["auto"] for changed in others):
+
+        async def tag(fields: Json, usual: Json | None, against: _Rendered = base) -> str | None:
+            """The structural tag that it gets, or "". None if it changes in any other way than usual."""
+            if (changed := await changes(fields, against=against)) is None:
+                return None
+            outputs = changed.pop("structured_outputs", {"structural_tag": ""}) or {}
+            return outputs.get("structural_tag") if changed == usual else None
+
+        wrapped = {
+            await tag(_JSON_OUTPUT, found["none"], formatted),
+            await tag(_JSON_OUTPUT | {"tools": _TOOLS}, found["auto"], formatted),
+        }
+        in_harmony = wrapped == {harmony_format({"json_object": True})}
+        tags = [await tag(fields, found["auto"]) for fields in _CONSTRAINED]
+        grammar = next((name for name in GRAMMARS if tags == _constrained_tags(name)), None)
+        if grammar or set(tags) == {""}:
             found["constrained"] = found["auto"]
         overrides = {
             use: changed
             for use, changed in found.items()
             if changed is not None and changed.keys() <= {*_SWITCHES}
         }
-        return ParserEffects(overrides, keeps_formats, is_hermes)
+        return ParserEffects(
+            overrides, "kept" if wrapped == {""} else "harmony" if in_harmony else None, grammar
+        )
 
     async def _date(self, chat: _Rendered) -> str | None:
         text: _Text | None = await self._ask("/detokenize", {"tokens": chat.token_ids}, _Text)
@@ -199,3 +205,10 @@ class Prober:
         none, *others = [await ids({"reasoning_effort": effort}) for effort in ("none", *_EFFORTS)]
         disabled = await ids({"model": model, "max_tokens": 1, "thinking": {"type": "disabled"}}, "messages")
         return disabled == (others[0] if none in (None, *others) else none)
+
+
+def _constrained_tags(grammar: str) -> list[str | None]:
+    return [
+        tool_grammar(grammar, each["tools"], each["tool_choice"], "parallel_tool_calls" in each)
+        for each in _CONSTRAINED
+    ]

@@ -13,6 +13,7 @@ from tokend.errors import BadField, Unimplemented
 from tokend.text.model import Model
 from tokend.text.prompts.apis.large_fields import ABSENT
 from tokend.text.prompts.apis.requests import Body, Responses
+from tokend.text.prompts.apis.response_tools import as_functions
 from tokend.text.prompts.chat import Chat
 from tokend.text.prompts.sampling.generation_fields import (
     APIS,
@@ -23,15 +24,20 @@ from tokend.text.prompts.sampling.generation_fields import (
     StructuredOutputs,
     read_generation,
 )
+from tokend.text.prompts.sampling.grammars import harmony_format, tool_grammar
 from tokend.text.prompts.sampling.reasoning_parsers import REASONING_PARSERS, ReasoningState
 from tokend.text.prompts.sampling.reply_settings import ReplySettings, ToolUse
-from tokend.text.prompts.sampling.sampling_params import Sampling, sampling_of, structured_outputs
-from tokend.text.prompts.sampling.tool_parsers import hermes_grammar
+from tokend.text.prompts.sampling.sampling_params import (
+    CONSTRAINTS,
+    Sampling,
+    sampling_of,
+    structured_outputs,
+)
 from tokend.text.spec import Json
 from tokend.text.tasks import Encoded
 
-# These are worked through on the event loop.
-_MOST_FIELD_BYTES = _MOST_GRAMMAR_BYTES = 256 << 10
+# These are worked through on the event loop. Harmony's grammar has each tool twelve times.
+_MOST_FIELD_BYTES, _MOST_GRAMMAR_BYTES, _MOST_GRAMMAR_TOOLS = 256 << 10, 128 << 10, 256
 # Callers repeat their settings, so what follows from them is kept: this many, each of up to this size.
 _KEPT_PLANS, _KEPT_PLAN_BYTES = 256, 4096
 _STRICT = re.compile(rb'"strict"\s*:\s*true')
@@ -168,11 +174,11 @@ class ReplyWriter:
                 context.chat_template_kwargs = {}
             if self._settings.reasoning_parser:
                 self._add_reasoning(reply, arguments, prompt.ids)
-        if tools and use == "constrained" and self._settings.effects.writes_hermes_grammar:
-            if len(_to_json(tools)) > _MOST_GRAMMAR_BYTES:
-                raise _gap(f"its tools are over {_MOST_GRAMMAR_BYTES} bytes")
+        if tools and use == "constrained" and (name := self._settings.effects.grammar):
+            if len(tools) > _MOST_GRAMMAR_TOOLS or len(_to_json(tools)) > _MOST_GRAMMAR_BYTES:
+                raise _gap(f"its tools are over {_MOST_GRAMMAR_TOOLS}, or over {_MOST_GRAMMAR_BYTES} bytes")
             is_single = sampling.parallel_tool_calls is False
-            grammar = hermes_grammar(tools, sampling.tool_choice or "auto", is_single)
+            grammar = tool_grammar(name, tools, sampling.tool_choice or "auto", is_single)
         if prompt.offsets and (self._model.tokenizer_mode or (chat is not None and self._is_harmony)):
             raise _gap("vLLM gives no offsets with this renderer")
         if prompt.images and plan.wants_pixels:
@@ -192,16 +198,24 @@ class ReplyWriter:
         if use is not None:
             if use not in effects.overrides:
                 raise _gap("the engine's parsers may change it")
-            if "structured_outputs" in params and (use == "constrained" or not effects.keeps_formats):
-                raise _gap("the engine's parsers may change its output format")
-            if use == "constrained" and effects.writes_hermes_grammar and not grammar:
+            if use == "constrained" and effects.grammar and not grammar:
                 raise _gap("the engine's tool parser gives it a grammar")
             params = params | effects.overrides[use]
+            if outputs := params.get("structured_outputs"):
+                params["structured_outputs"] = self._output_format(outputs, use)
         if grammar:
             params["structured_outputs"] = structured_outputs(
                 StructuredOutputs(structural_tag=grammar), "tools"
             )
         return _to_json(params)[:-1]
+
+    def _output_format(self, outputs: Json, use: ToolUse) -> Json:
+        formats = None if use == "constrained" else self._settings.effects.formats
+        if formats == "kept":
+            return outputs
+        if formats == "harmony" and (tag := harmony_format(outputs)):
+            return outputs | dict.fromkeys(CONSTRAINTS) | {"structural_tag": tag}
+        raise _gap("the engine's parsers may change its output format")
 
     def _max_tokens(self, plan: ReplyPlan, prompt_tokens: int) -> int | None:
         """None leaves it to the engine."""
@@ -222,11 +236,16 @@ class ReplyWriter:
     def _read_chat(self, plan: ReplyPlan, chat: Chat) -> tuple[ToolUse, _ParseContext]:
         sampling, tools, choice = plan.sampling, chat.tools, plan.sampling.tool_choice
         use: ToolUse
-        if tools is None and (choice in (None, "none") or (choice == "auto" and self._api == "chat")):
-            is_unset = choice is None and self._api == "messages"
-            use, choice = ("unset", None) if is_unset else ("none", "none")
-        elif not tools and self._api == "messages":
-            raise _gap("it chooses among no tools")
+        if not tools and self._api == "messages":
+            choice = choice or (None if tools is None else "auto")
+            use = "none" if choice == "none" else "unset"
+            # An engine with no tool parser refuses "auto" even so.
+            if choice not in (None, "none") and (
+                choice != "auto" or "auto" not in self._settings.effects.overrides
+            ):
+                raise _gap("it chooses among no tools")
+        elif tools is None and choice in (None, "none", "auto"):
+            use, choice = "none", "none"
         elif not tools:
             raise BadField("tool_choice", "needs tools; give some, or leave it out")
         elif choice == "none":
@@ -296,8 +315,11 @@ def _use_in_response(
         return "none", None
     if sampling.tool_choice == "none":
         return "declined", None
-    if chat.tools and not has_searched:
-        return _use_of(chat.tools, sampling.tool_choice, sampling), chat.tools
+    tools = chat.tools
+    if chat.items and all(tool.type == "function" for tool in chat.items.tools):
+        tools = as_functions(chat.items.tools)
+    if tools and not has_searched:
+        return _use_of(tools, sampling.tool_choice, sampling), tools
     is_strict = _STRICT.search(data if may_add_tools else body.tools)
     return "constrained" if is_strict else _use_of([], sampling.tool_choice, sampling), None
 

@@ -28,10 +28,10 @@ class ParserEffects(Struct, frozen=True):
 
     # The parameters that they set. A use that is absent is not reproduced.
     overrides: dict[ToolUse, Json] = {}
-    # Whether a request's own output format stays as it is.
-    keeps_formats: bool = True
-    # Whether they hold a constrained request to Hermes's grammar. Otherwise it gets none.
-    writes_hermes_grammar: bool = False
+    # What becomes of a request's own output format. None if that is not reproduced.
+    formats: Literal["kept", "harmony"] | None = "kept"
+    # Which of GRAMMARS they hold a constrained request to, if any.
+    grammar: str | None = None
 
 
 class ReplySettings(Struct, frozen=True):

@@ -22,7 +22,7 @@ _DELTAS, _FINAL_ONLY = 1, 2
 _LOWEST_TEMPERATURE = 0.01
 _COMPLETION_TOKENS = 16
 _LEAST_THINKING = 1024
-_CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
+CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 # A reply leaves out a parameter that has this value, or None.
 _OMITTED: Json = {
     "n": 1,
@@ -87,8 +87,8 @@ def sampling_of(given: GenerationFields, defaults: Json) -> Sampling:
 
 
 def structured_outputs(outputs: StructuredOutputs, field: str) -> Json:
-    if sum(getattr(outputs, name) is not None for name in _CONSTRAINTS) != 1:
-        raise BadField(field, f"must leave the request with exactly one of: {', '.join(_CONSTRAINTS)}")
+    if sum(getattr(outputs, name) is not None for name in CONSTRAINTS) != 1:
+        raise BadField(field, f"must leave the request with exactly one of: {', '.join(CONSTRAINTS)}")
     return structs.asdict(outputs) | {"_backend": None, "_backend_was_auto": False}
 
 

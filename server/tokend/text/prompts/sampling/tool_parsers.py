@@ -1,7 +1,5 @@
 """What vLLM's tool parsers do to a render reply. Nothing here parses any output."""
 
-import json
-
 from tokend.text.prompts.sampling.reasoning_parsers import REASONING_PARSERS
 from tokend.text.prompts.sampling.reply_settings import ParserEffects, ToolUse
 from tokend.text.spec import Json
@@ -15,8 +13,13 @@ _ALWAYS = (
 _WHEN_TOOLS_ARE_USED = ("hermes", "kimi_k2")
 _NEVER = ("llama4_pythonic", "openai", "phi4_mini_json", "pythonic", "xlam")
 TOOL_PARSERS = (*_ALWAYS, *_WHEN_TOOLS_ARE_USED, *_NEVER)
-# These constrain a request in no way, or in Hermes's. The others' grammars are not reproduced.
-_WITHOUT_GRAMMAR, _WITH_HERMES_GRAMMAR = ("gemma4",), ("hermes",)
+# The grammar that each gives a constrained request, if any. The others' are not reproduced.
+_GRAMMARS = {
+    "gemma4": None,
+    "openai": "harmony",
+    **dict.fromkeys(("qwen3_coder", "qwen3_xml"), "qwen_xml"),
+    **{name: name for name in ("hermes", "deepseek_v32", "deepseek_v4", "deepseek_v41")},
+}
 
 
 def effects_of(tool_parser: str | None, reasoning_parser: str | None, is_harmony: bool) -> ParserEffects:
@@ -33,41 +36,7 @@ def effects_of(tool_parser: str | None, reasoning_parser: str | None, is_harmony
         overrides["unset"] = idle
     if is_known:
         overrides["auto"] = base if tool_parser in _NEVER else _SHOWS_SPECIAL_TOKENS
-    if tool_parser in (*_WITHOUT_GRAMMAR, *_WITH_HERMES_GRAMMAR):
+    grammar = _GRAMMARS.get(tool_parser or "")
+    if tool_parser in _GRAMMARS and is_harmony == (grammar == "harmony"):
         overrides["constrained"] = overrides["auto"]
-    return ParserEffects(overrides, not is_harmony, tool_parser in _WITH_HERMES_GRAMMAR)
-
-
-def hermes_grammar(tools: list[Json], choice: str | Json, is_single: bool) -> str:
-    """The structural tag, in xgrammar's format, that holds the output to calls of these tools."""
-    functions = [tool["function"] for tool in tools]
-    if isinstance(choice, dict):
-        functions = [each for each in functions if each["name"] == choice["function"]["name"]]
-    tags = [
-        {
-            "type": "tag",
-            "begin": f'<tool_call>{gap}{{"name": "{function["name"]}", "arguments": ',
-            "content": _arguments(function),
-            "end": f"}}{gap}</tool_call>",
-        }
-        for function in functions
-        for gap in ("\n", "")
-    ]
-    ending = {"at_least_one": choice != "auto", "stop_after_first": is_single or isinstance(choice, dict)}
-    if choice == "auto":
-        form = {"type": "triggered_tags", "triggers": ["<tool_call>"], "tags": tags, **ending, "excludes": []}
-    else:
-        form = {"type": "tags_with_separator", "tags": tags, "separator": "", **ending}
-    return json.dumps({"type": "structural_tag", "format": form})
-
-
-def _arguments(function: Json) -> Json:
-    is_strict = function.get("strict") and function.get("parameters") is not None
-    return {
-        "type": "json_schema",
-        "json_schema": function["parameters"] if is_strict else True,
-        "style": "json",
-        "any_order": False,
-        "max_whitespace_cnt": None,
-        "excludes": [],
-    }
+    return ParserEffects(overrides, "harmony" if is_harmony else "kept", grammar)
