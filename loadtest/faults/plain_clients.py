@@ -1,5 +1,6 @@
 """gRPC and HTTP as a program in another language calls them: one connection, and no retry."""
 
+import asyncio
 import http.client
 import re
 import socket
@@ -145,3 +146,32 @@ class PlainClient:
     def __exit__(self, *_: object) -> None:
         self._channel.close()
         self._http.close()
+
+
+class AsyncHttp:
+    """PlainClient's HTTP, for callers that are too many to have a thread each."""
+
+    def __init__(self, address: str) -> None:
+        self._host, _, self._port = address.rpartition(":")
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    async def send(self, request: Request) -> Reply:
+        try:
+            async with asyncio.timeout(TIMEOUT):
+                self._streams = self._streams or await asyncio.open_connection(self._host, self._port)
+                reader, writer = self._streams
+                writer.write(http_head(request.path, len(request.body)) + request.body)
+                head = (await reader.readuntil(b"\r\n\r\n")).decode()
+                body = await reader.readexactly(int(re.findall(r"content-length: (\d+)", head)[0]))
+        except (OSError, asyncio.IncompleteReadError) as error:
+            self.close()
+            return Reply(type(error).__name__, b"")
+        if "connection: close" in head:
+            self.close()
+        status = head.split()[1]
+        return Reply(OK if status == "200" else status, body)
+
+    def close(self) -> None:
+        if self._streams:
+            self._streams[1].close()
+        self._streams = None

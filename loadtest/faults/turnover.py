@@ -1,5 +1,6 @@
 """Workers come and go, and callers who did nothing wrong lose nothing."""
 
+import asyncio
 import contextlib
 import multiprocessing
 import os
@@ -7,7 +8,6 @@ import random
 import signal
 import tempfile
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -20,14 +20,13 @@ from harness.volume import project
 from loadtest.cases import TextCase
 from loadtest.faults import holders, plain_clients, probes
 from loadtest.faults.bystander import (
-    ask_plainly,
     outcome_of,
     plainly,
     polite_caller,
     report_outcomes,
     retrying,
 )
-from loadtest.faults.plain_clients import TRANSPORTS, PlainClient
+from loadtest.faults.plain_clients import TRANSPORTS, AsyncHttp, PlainClient
 from loadtest.faults.trial import MIB, Trial
 from tokend.text.loading.sources import Source, read_files
 from tokend_client import TokendError
@@ -87,21 +86,30 @@ def keep_alive(trial: Trial) -> None:
 def _call_with_pauses(
     grpc_address: str, http_address: str, cases: list[TextCase], callers: int, stopped: Connection
 ) -> Counter[str]:
-    done = threading.Event()
+    """On one loop: a thread for each would fight over the GIL, and pause for many seconds."""
+    outcomes, done = Counter[str](), asyncio.Event()
 
-    def keep_calling(number: int) -> list[str]:
-        rng, outcomes = random.Random(number), []
-        with PlainClient(grpc_address, http_address) as client:
+    async def keep_calling(number: int) -> None:
+        rng = random.Random(number)
+        with (
+            PlainClient(grpc_address, http_address) as client,
+            contextlib.closing(AsyncHttp(http_address)) as http,
+        ):
             while not done.is_set():
-                time.sleep(rng.random())
-                outcomes.append(ask_plainly(client, "HTTP" if number % 10 else "gRPC", rng.choice(cases)))
-        return outcomes
+                await asyncio.sleep(rng.random())
+                case = rng.choice(cases)
+                request = plain_clients.encode("HTTP" if number % 10 else "gRPC", case.text)
+                reply = await (http.send(request) if number % 10 else asyncio.to_thread(client.send, request))
+                outcomes[outcome_of(case, request, reply)] += 1
 
-    with ThreadPoolExecutor(callers) as threads:
-        results = threads.map(keep_calling, range(callers))
-        stopped.poll(_MOST_SECONDS)
+    async def run() -> None:
+        calling = asyncio.gather(*map(keep_calling, range(callers)))
+        await asyncio.to_thread(stopped.poll, _MOST_SECONDS)
         done.set()
-        return Counter(outcome for each in results for outcome in each)
+        await calling
+
+    asyncio.run(run())
+    return outcomes
 
 
 def pipelined_drain(trial: Trial) -> None:
