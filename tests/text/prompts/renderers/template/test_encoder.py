@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import gc
 import json
 from datetime import datetime
 
@@ -188,6 +189,19 @@ def test_each_role_gets_the_form_of_content_that_the_template_can_read():
     )
     messages = [user("a"), assistant(parts("b", "c")), user(parts("d", "e"))]
     assert render(template, messages) == "(a)b\nc(d)(e)"
+
+
+def test_macros_leave_nothing_for_the_collector():
+    encoder = encoder_for(
+        "{% macro f(n) %}{{ f(n - 1) if n else messages[0].content }}{% endmacro %}{{ f(2) }}"
+    )
+    encoder.render(chat := body([user("Hi")]))
+    gc.collect()
+    gc.disable()
+    try:
+        assert (encoder.render(chat), gc.collect()) == ("Hi", 0)
+    finally:
+        gc.enable()
 
 
 def test_continuing_the_final_message():

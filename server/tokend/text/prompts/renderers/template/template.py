@@ -98,10 +98,9 @@ class ChatTemplate:
 
 def render(template: Template, chat: Chat, variables: Json, budget: Budget) -> bytes:
     restore = current_budget.set(budget)
+    context = RenderContext(SANDBOX, {**SANDBOX.globals, **variables}, None, template.blocks)
     try:
-        text = RenderContext(SANDBOX, {**SANDBOX.globals, **variables}, None, template.blocks).run(
-            template, budget, chat.memo
-        )
+        text = context.run(template, budget, chat.memo)
     except InvalidInput:
         raise
     except TemplateRefusal as refusal:
@@ -114,6 +113,7 @@ def render(template: Template, chat: Chat, variables: Json, budget: Budget) -> b
             "check that the messages, tools and template arguments have the shape that it expects"
         ) from None
     finally:
+        context.close()
         current_budget.reset(restore)
     if not chat.continue_final_message:
         return text

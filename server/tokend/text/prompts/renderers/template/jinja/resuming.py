@@ -69,15 +69,17 @@ class RenderContext(Context):
         self._earlier_text, self._earlier_traces = earlier
         given = self.parent["messages"], self.parent["tools"] or ()
         self._given = set(map(id, given[0])).union(map(id, given[1]))
-        try:
-            next(template.root_render_func(self), None)
-            self._flush()
-            text = b"".join(self._parts)
-            memo.keep(template, *given, state=(text, self._traces), size=self._size, text=text)
-            return text
-        finally:
-            # Macros put the context in a cycle, which would keep these until the next collection.
-            del self._parts, self._traces, self._earlier_text, self._earlier_traces
+        next(template.root_render_func(self), None)
+        self._flush()
+        text = b"".join(self._parts)
+        memo.keep(template, *given, state=(text, self._traces), size=self._size, text=text)
+        return text
+
+    def close(self) -> None:
+        """Each macro is in a cycle, which would keep the whole chat until the next collection."""
+        for value in self.vars.values():
+            if type(value) is Macro:
+                vars(value).clear()
 
     def turns(self, items: Any, as_list: bool, reads: Reads, *variables: Any) -> Iterable[Any]:
         if not self._is_tracing or type(items) not in (list, range) or len(items) < 2:
