@@ -67,7 +67,8 @@ def run_worker(plan: WorkerPlan, worker: int) -> None:
     # A template runs as Python on a lane's thread; the loop should not wait 5 ms for each turn of the GIL.
     sys.setswitchinterval(0.0005)
     # Requests die by reference count. At the default, the collector would run every few dozen of them.
-    gc.set_threshold(20_000)
+    # Full collections are left to the heartbeat, which picks its moment.
+    gc.set_threshold(20_000, 3, 1 << 30)
     with tracing.worker_tracer(worker) as tracer:
         uvloop.run(_serve(plan, worker, tracer))
 

@@ -4,6 +4,7 @@ import codecs
 import gc
 import json
 import re
+import time
 from collections.abc import Iterator
 from itertools import count
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ _OPENING = re.compile(rb"[^]\[{}\"]*+([\[{])")
 # Parsing this much, or copying an object with this many keys, takes some tens of milliseconds at worst.
 _BYTES_AT_ONCE = 1 << 20
 _MOST_MEMBERS = 1 << 17
+_SLOW_BYTES, _PAUSE_SECONDS = 4 << 20, 0.005
 # Consumes every other escape too, so that the "u" after an escaped backslash starts nothing.
 _ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a-f][0-9a-f]{2})|\\.", re.IGNORECASE)
 # For a better message than msgspec's. It may run on the event loop.
@@ -55,6 +57,8 @@ class _Key(str):
 
 def _parse_in_pieces(data: bytes | msgspec.Raw, what: str, max_depth: int, depth_left: int) -> Any:
     """msgspec holds the GIL throughout a call, so a long array or object is parsed a member at a time."""
+    if len(data) > _SLOW_BYTES:  # Each level reads all of it again, and a call needs the GIL several times.
+        time.sleep(_PAUSE_SECONDS)
     opening = _OPENING.match(data) if len(data) > _BYTES_AT_ONCE else None
     if not opening:
         return decode_json(_ANY, data, what, max_depth)

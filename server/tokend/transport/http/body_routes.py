@@ -1,5 +1,6 @@
 """The routes that take a body, each as tokend answers it alone."""
 
+import asyncio
 import random
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -27,6 +28,7 @@ Answer = Callable[[Service, Call, ServedModel, Any, bytes, bool], Awaitable[byte
 
 # About what a reply takes beside its ids and the request's own parameters.
 _FIELDS_BYTES = 768
+_REPLIES_PER_TURN = 1024
 _ID_PREFIXES = {"completions": "cmpl-", "chat": "chatcmpl-", "messages": "chatcmpl-"}
 
 
@@ -72,6 +74,8 @@ def rendering(api: str, service: Service, engines: Engines) -> Answer:
                 if can_forward:
                     raise
             size += reply_size(prompt) + plan.size
+            if not len(replies) % _REPLIES_PER_TURN:
+                await asyncio.sleep(0)
         whole = replies if api == "completions" else replies[0]
         return to_json(whole) if size <= LARGE_REPLY_BYTES else await _write_large(service, whole, size)
 

@@ -1,5 +1,6 @@
 """Replies as bytes, and errors in vLLM's shape."""
 
+import io
 from collections.abc import Iterator
 from typing import Any
 
@@ -92,7 +93,9 @@ to_json = msgspec.json.Encoder(enc_hook=_json_array).encode
 
 def to_json_in_steps(value: object) -> bytes:
     """For a value so large that one call would hold the GIL for too long."""
-    return b"".join(_parts(value))
+    output = io.BytesIO()
+    output.writelines(_parts(value))
+    return output.getvalue()
 
 
 def _parts(value: object) -> Iterator[bytes]:
@@ -106,7 +109,7 @@ def _parts(value: object) -> Iterator[bytes]:
             yield (b"," if index else b"{") + to_json(name) + b":"
             yield from _parts(field)
         yield b"}"
-    elif isinstance(value, list) and value and isinstance(value[0], msgspec.Struct):
+    elif isinstance(value, list) and value and isinstance(value[0], msgspec.Struct | dict):
         for index, item in enumerate(value):
             yield b"," if index else b"["
             yield from _parts(item)

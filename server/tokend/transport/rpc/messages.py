@@ -156,17 +156,18 @@ def read_chat(service: Service, call: Call, data: bytes) -> tuple[ServedModel, R
     return served, Request(body, escapes, request.return_text), options_of(request, _CHAT_DEFAULTS)
 
 
-def read_body(service: Service, call: Call, data: bytes) -> tuple[ServedModel, Body, EncodeOptions, bool]:
-    """The last is whether to return the text."""
-    request = parse(wire.RenderRequest, data)
+def read_body(
+    service: Service, call: Call, request: wire.RenderRequest, data: bytes
+) -> tuple[ServedModel, Body, EncodeOptions]:
+    """`data` is the request's body."""
     if request.api not in _APIS:
         raise InvalidInput("api has a value that this server does not know; upgrade it")
-    body = PARSERS[_APIS[request.api]](request.body, service.limits)
+    body = PARSERS[_APIS[request.api]](data, service.limits)
     name = request.model or body.model or request.default_model
     served = service.select(call, name, request.fingerprint)
     if body.fingerprint:
         service.select(call, name, body.fingerprint)
-    return served, body, merge_into_body(request, body, served.chats.encoder), request.return_text
+    return served, body, merge_into_body(request, body, served.chats.encoder)
 
 
 def merge_into_body(request: wire.RenderRequest, body: Body, encoder: ChatEncoder) -> EncodeOptions:

@@ -46,8 +46,13 @@ async def encode_chat(service: Service, call: Call, data: bytes) -> bytes:
 
 
 async def render(service: Service, call: Call, data: bytes) -> bytes:
-    served, body, options, return_text = messages.read_body(service, call, data)
-    if len(data) > LARGE_BODY_BYTES:
+    request = messages.parse(wire.RenderRequest, data)
+    data, return_text = request.body, request.return_text
+    if is_large := len(data) > LARGE_BODY_BYTES:
+        await asyncio.sleep(0)
+    served, body, options = messages.read_body(service, call, request, data)
+    del request  # Its copy of the body should not wait in the queue.
+    if is_large:
         await asyncio.sleep(0)
     [result] = await submit(service, call, served, body, options, return_text)
     return await write_prompts(service, prompts_of(result))
