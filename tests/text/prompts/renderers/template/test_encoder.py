@@ -27,6 +27,7 @@ from tokend.text.loading import load_model
 from tokend.text.prompts import budget, chat_encoder
 from tokend.text.prompts.apis.requests import ChatCompletions
 from tokend.text.prompts.chat_encoder import ChatEncoder
+from tokend.text.prompts.renderers.template.jinja.resuming import RenderContext
 from tokend.text.prompts.request_limits import RequestLimits
 from tokend.text.tasks import EncodeOptions
 
@@ -191,15 +192,13 @@ def test_each_role_gets_the_form_of_content_that_the_template_can_read():
     assert render(template, messages) == "(a)b\nc(d)(e)"
 
 
-def test_macros_leave_nothing_for_the_collector():
-    encoder = encoder_for(
-        "{% macro f(n) %}{{ f(n - 1) if n else messages[0].content }}{% endmacro %}{{ f(2) }}"
-    )
-    encoder.render(chat := body([user("Hi")]))
+def test_macros_do_not_keep_a_chat_until_the_next_collection():
+    template = "{% macro f(n) %}{{ f(n - 1) if n else messages[0].content }}{% endmacro %}{{ f(2) }}"
     gc.collect()
     gc.disable()
     try:
-        assert (encoder.render(chat), gc.collect()) == ("Hi", 0)
+        assert render(template) == "Hi"
+        assert not [each for each in gc.get_objects() if type(each) is RenderContext]
     finally:
         gc.enable()
 
