@@ -40,8 +40,8 @@ def is_on_grpcio() -> bool:
 
 
 def lost_by_a_drain() -> list[str]:
-    """The fallback's documented limit: as it stops, it cancels calls that are still on their way."""
-    return ["gRPC CANCELLED"] * is_on_grpcio()
+    """The fallback's documented limit: as it stops, it drops calls and connections still on their way."""
+    return ["gRPC CANCELLED", "gRPC UNAVAILABLE"] * is_on_grpcio()
 
 
 def still_held(server: Server) -> dict[str, float]:
