@@ -1,4 +1,4 @@
-# The kernel's fuzzer and sanitizer runs. Run them from the repository's root; both need clang with libFuzzer.
+# The kernel's fuzzer and sanitizer runs. Run them from the repository's root. The fuzzer needs clang.
 
 PYTHON ?= python3
 VENV_READY ?=
@@ -12,7 +12,7 @@ SANITIZE := -std=c++20 -O1 -g1 -pthread -fno-omit-frame-pointer -fsanitize=addre
 FUZZ := $(KERNEL_BUILD)/fuzzer -max_len=160 -len_control=0 -artifact_prefix=$(KERNEL_BUILD)/ -print_final_stats=1 \
 	-print_funcs=0
 
-.PHONY: fuzz test-sanitized
+.PHONY: fuzz fuzz-briefly test-sanitized
 
 # Tracing comparisons would slow the fuzzer several times over, and there are no magic numbers to find.
 $(KERNEL_BUILD)/fuzzer: $(wildcard server/kernel/fuzz/*) $(KERNEL_HEADERS)
@@ -27,11 +27,12 @@ fuzz: $(KERNEL_BUILD)/fuzzer ## Fuzz the kernel against a plain reference for FU
 	mkdir -p $(KERNEL_BUILD)/corpus
 	$(FUZZ) -max_total_time=$(FUZZ_SECONDS) $(KERNEL_BUILD)/corpus
 
+fuzz-briefly: $(KERNEL_BUILD)/fuzzer
+	$(FUZZ) -seed=1 -runs=3000 -verbosity=0
+
 # The tests run on a copy of the package that has the sanitized extension in place of the usual one.
 # Python does not free everything at exit, so leaks are left to the fuzzer.
-test-sanitized: | $(VENV_READY) ## Test the kernel under ASan and UBSan
-	$(MAKE) -f $(firstword $(MAKEFILE_LIST)) -j2 $(KERNEL_BUILD)/fuzzer $(KERNEL_BUILD)/_native.so
-	$(FUZZ) -seed=1 -runs=3000 -verbosity=0
+test-sanitized: $(KERNEL_BUILD)/_native.so ## Test the kernel and its binding under ASan and UBSan
 	rm -rf $(KERNEL_BUILD)/tokend
 	cp -R server/tokend $(KERNEL_BUILD)/
 	rm -f $(KERNEL_BUILD)/tokend/text/backends/kernel/*.so
