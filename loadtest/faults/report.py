@@ -4,6 +4,8 @@ import datetime
 import os
 import platform
 import re
+from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 import psutil
@@ -37,9 +39,12 @@ def details(name: str, trial: Trial) -> str:
 
 
 def row(name: str, trial: Trial) -> str:
-    """The scenario's headline figures, and any that failed."""
-    headlines = SCENARIOS[name].headlines
-    shown = [figure for figure in trial.figures if re.search(headlines, figure.name) or not figure.passed]
+    """The scenario's headline figure, the highest if it has several, and any that failed."""
+    matches = [(figure, re.search(SCENARIOS[name].headline, figure.name, re.I)) for figure in trial.figures]
+    headlines = [
+        replace(figure, name=found[0].capitalize()) for figure, found in matches if found and figure.passed
+    ]
+    shown = [*sorted(headlines, key=attrgetter("amount"))[-1:], *trial.failures]
     judged = sum(bool(figure.criterion) for figure in trial.figures)
     figures = "; ".join(map(_phrase, shown))
     return f"| `{name}` | {figures} | {judged - len(trial.failures)}/{judged} |"

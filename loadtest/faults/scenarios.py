@@ -25,8 +25,8 @@ from loadtest.faults.trial import Trial
 class Scenario(NamedTuple):
     run: Callable[[Trial], None]
     fault: str
-    # Matches the names of the figures that its row of the report shows.
-    headlines: str
+    # Matches the name of the figure that its row of the report shows.
+    headline: str
 
 
 def _described(*rows: tuple[Callable[[Trial], None], str]) -> dict[str, Scenario]:
@@ -39,31 +39,31 @@ ISOLATION = {
     for name, rudeness in isolation.RUDENESS.items()
 } | _described(
     (turnover.fatal_request, "workers killed"),
-    (turnover.keep_alive, "Keep-alive callers: (calls|refused)|longest wait"),
-    (turnover.pipelined_drain, "requests: refused"),
-    (turnover.supervisor_memory, "Growth|Loads"),
+    (turnover.keep_alive, "longest wait"),
+    (turnover.pipelined_drain, "refused or failed"),
+    (turnover.supervisor_memory, "Growth"),
 )
 SCENARIOS = ISOLATION | _described(
-    (stalls.stalls, "^Requests|^The longest"),
-    (stalls.library_stalls, "^The longest"),
-    (crashes.kill, "Slowest|Failed"),
-    (crashes.kill_unix, "Slowest|Failed"),
-    (crashes.freeze, "Slowest|Failed"),
-    (crashes.rolling_restart, "Longest|Failed"),
-    (crashes.restarts, "Restarts|Growth in memory"),
-    (reloads.reload, "as ok|Failed|Slowest call|Growth in memory"),
-    (reloads.reload_unix, "Failed|Slowest call"),
-    (overload.overload, "Goodput|(Accepted calls|Refusals), p99"),
-    (overload.flood, "Goodput|own p99|longest"),
+    (stalls.stalls, "^Requests$"),
+    (stalls.library_stalls, "^Requests$"),
+    (crashes.kill, "Slowest replacement"),
+    (crashes.kill_unix, "Slowest replacement"),
+    (crashes.freeze, "Slowest replacement"),
+    (crashes.rolling_restart, "Longest call"),
+    (crashes.restarts, "Growth in memory"),
+    (reloads.reload, "Slowest call"),
+    (reloads.reload_unix, "Slowest call"),
+    (overload.overload, "Goodput"),
+    (overload.flood, "Goodput"),
     (overload.short_beside_long, "Short requests, p99"),
-    (fairness.fair_share, "polite caller: (p99|refused)"),
-    (fairness.stop_strings, "Rise|longest"),
-    (memory.memory_limit, "peak"),
-    (callers.never_read, "Rise|Time to drop"),
-    (callers.cancel, "server's memory"),
+    (fairness.fair_share, "polite caller: p99"),
+    (fairness.stop_strings, "longest wait"),
+    (memory.memory_limit, "peak memory"),
+    (callers.never_read, "Rise in memory"),
+    (callers.cancel, "Growth in the server's memory"),
     (resets.million_cancels, "Growth"),
-    (deadlines.step_deadlines, "in all"),
+    (deadlines.step_deadlines, "Streams in all"),
     (limits.over_limit, "Workers lost"),
-    (scaling.scaling, "^Text"),
-    (soak.soak, "Duration|checked|Growth in the server"),
+    (scaling.scaling, "^Text.*time"),
+    (soak.soak, "Calls.*checked"),
 )

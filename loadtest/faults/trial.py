@@ -23,6 +23,7 @@ class Figure:
     value: str
     criterion: str = ""
     passed: bool = True
+    amount: float = 0
 
 
 @dataclass
@@ -61,7 +62,7 @@ class Trial:
         return max(short, round(long * self.scale)) if self.long else short
 
     def note(self, name: str, value: float, unit: str = "") -> None:
-        self.figures.append(Figure(name, _show(value, unit)))
+        self.figures.append(Figure(name, _show(value, unit), amount=value))
 
     def require(self, name: str, holds: bool, otherwise: str = "") -> None:
         self.figures.append(Figure(name, "yes" if holds else f"no {otherwise}".strip(), "yes", holds))
@@ -73,7 +74,7 @@ class Trial:
         bounds = [f"≥ {_show(least, unit)}"] * (least > -math.inf)
         bounds += [f"≤ {_show(most, unit)}" if most else "0"] * (most < math.inf)
         criterion = _show(most, unit) if least == most else ", ".join(bounds)
-        self.figures.append(Figure(name, _show(value, unit), criterion, least <= value <= most))
+        self.figures.append(Figure(name, _show(value, unit), criterion, least <= value <= most, value))
 
     def measure(
         self, name: str, value: float, unit: str, *, least: float = -math.inf, most: float = math.inf

@@ -23,4 +23,4 @@ def test_scenario(name):
     SCENARIOS[name].run(trial)
     assert any(figure.criterion for figure in trial.figures)
     assert trial.failures == []
-    assert any(re.search(SCENARIOS[name].headlines, figure.name) for figure in trial.figures)
+    assert any(re.search(SCENARIOS[name].headline, figure.name, re.I) for figure in trial.figures)
