@@ -65,5 +65,5 @@ SCENARIOS = ISOLATION | _described(
     (deadlines.step_deadlines, "Streams in all"),
     (limits.over_limit, "Workers lost"),
     (scaling.scaling, "^Text.*time"),
-    (soak.soak, "Calls.*checked"),
+    (soak.soak, "Duration"),
 )

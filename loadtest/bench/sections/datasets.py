@@ -18,7 +18,7 @@ from tokend_client import Client
 _MESSAGES, _MESSAGE_BYTES = 1001, 256
 # The share of a chat's ids that may stay. The more stays, the more is rendered again.
 _SHARES = (0.1, 0.95)
-_STATES = ("New", "Resent (**cache hits**)")
+_STATES = ("New", "Sent again", "A third time (**reuse**)")
 
 
 def measure(lab: Lab) -> str:

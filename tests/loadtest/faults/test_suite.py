@@ -58,7 +58,7 @@ def test_a_run_replaces_only_its_own_figures(tmp_path):
     page.write_text(f"Before\n\n{report.START}\n{report.END}\n\nAfter\n")
     for name, calls in (("soak", 111), ("kill", 222), ("soak", 333)):
         trial = Trial()
-        trial.note("Calls checked, or slowest replacement", calls)
+        trial.note("Duration, or slowest replacement", calls)
         report.merge(page, name, report.row(name, trial))
     text = page.read_text()
     assert text.startswith("Before\n") and text.endswith("\nAfter\n")
