@@ -243,7 +243,8 @@ class Supervisor:
             has_new_models = list(self._fallback[0].catalog.models) != list(self._plan.catalog.models)
             self._fallback = None
             # These workers were forked with the old models in memory too, and only their end frees those.
-            self._replace_all(next(self._generations) if has_new_models else self._generation)
+            if has_new_models:
+                self._replace_all(next(self._generations))
 
     def _replace_all(self, generation: int) -> None:
         """Each process of another generation is replaced in its turn."""
