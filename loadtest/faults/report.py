@@ -14,7 +14,7 @@ from loadtest.faults.scenarios import SCENARIOS
 from loadtest.faults.trial import Figure, Trial
 
 START, END = "<!-- figures: written by `make soak` -->", "<!-- end of figures -->"
-_HEADER = ["| Scenario | Measured | Criteria met |", "|---|---|---|"]
+_HEADER = ["| Scenario | Measured |", "|---|---|"]
 
 
 def details(name: str, trial: Trial) -> str:
@@ -39,15 +39,19 @@ def details(name: str, trial: Trial) -> str:
 
 
 def row(name: str, trial: Trial) -> str:
-    """The scenario's headline figure, the highest if it has several, and any that failed."""
+    """The highest of the figures that failed, or else of the scenario's headline figures."""
+    if failed := trial.failures:
+        worst = max(failed, key=attrgetter("amount"))
+        shown = f"**FAIL** on {len(failed)}, such as {worst.name}: {worst.value} ({worst.criterion})"
+    else:
+        worst = max(headlines(name, trial), key=attrgetter("amount"))
+        shown = f"{worst.name}: {worst.value}"
+    return f"| `{name}` | {_cell(shown)} |"
+
+
+def headlines(name: str, trial: Trial) -> list[Figure]:
     matches = [(figure, re.search(SCENARIOS[name].headline, figure.name, re.I)) for figure in trial.figures]
-    headlines = [
-        replace(figure, name=found[0].capitalize()) for figure, found in matches if found and figure.passed
-    ]
-    shown = [*sorted(headlines, key=attrgetter("amount"))[-1:], *trial.failures]
-    judged = sum(bool(figure.criterion) for figure in trial.figures)
-    figures = "; ".join(map(_phrase, shown))
-    return f"| `{name}` | {figures} | {judged - len(trial.failures)}/{judged} |"
+    return [replace(figure, name=found[0][0].upper() + found[0][1:]) for figure, found in matches if found]
 
 
 def merge(page: Path, name: str, new_row: str) -> None:
@@ -62,10 +66,6 @@ def merge(page: Path, name: str, new_row: str) -> None:
     page.write_text(
         "\n\n".join([before + START, "\n".join(lines), _setting(), END + after]), encoding="utf-8"
     )
-
-
-def _phrase(figure: Figure) -> str:
-    return _cell(f"{figure.name}: {figure.value}" + f" (**FAIL**: {figure.criterion})" * (not figure.passed))
 
 
 def _cell(text: str) -> str:

@@ -1,10 +1,9 @@
 """The short form of every fault scenario, which judges correctness, and counts of calls and bytes."""
 
-import re
-
 import pytest
 
 from loadtest.faults.isolation import RUDENESS
+from loadtest.faults.report import headlines
 from loadtest.faults.scenarios import SCENARIOS
 from loadtest.faults.trial import Trial
 from tests.tokenizer_files import folder, provided
@@ -23,4 +22,4 @@ def test_scenario(name):
     SCENARIOS[name].run(trial)
     assert any(figure.criterion for figure in trial.figures)
     assert trial.failures == []
-    assert any(re.search(SCENARIOS[name].headline, figure.name, re.I) for figure in trial.figures)
+    assert headlines(name, trial)
