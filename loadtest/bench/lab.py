@@ -154,7 +154,7 @@ def setting() -> str:
 
 ```sh
 {INSTALL} nghttp2-client
-make bench SYSTEM_PYTHON=/usr/bin/python3    # the image's Python; ARGS="--help" lists the sections
+make bench    # ARGS="--help" lists the sections
 ```
 
 Models come from the Hub (Gemma needs `HF_TOKEN`), or from `--models FOLDER`. The prose is Python's

@@ -7,8 +7,6 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-import msgspec
-
 from loadtest.bench import callers, plots
 from loadtest.bench.contenders import SIDECAR, VLLM
 from loadtest.bench.lab import LIBRARIES, Lab
@@ -36,7 +34,7 @@ def measure(lab: Lab) -> str:
         ]
         for kind in ("prompt", "chat")
         for size in _TABLED
-        for route in (_GRPC, _HTTP)
+        for route in ((_GRPC, _HTTP) if kind == "prompt" else (_HTTP,))
     ]
     leads = []
     for model, each in results.items():
@@ -64,15 +62,10 @@ Offloading beats {wins}.
 
 def _measure(lab: Lab, model: str) -> dict[str, Medians]:
     with contextlib.ExitStack() as stack:
-        # A server for each route, since both get the same texts.
+        # A server for each route, since both get the same prompts.
         client = stack.enter_context(stack.enter_context(lab.tokend(model=model)).client())
         prompts = {_GRPC: timed(lambda text: client.encode(text).buffer)}
-        chats = {
-            _GRPC: timed(
-                lambda body: client.render(body).buffer,
-                prepare=lambda chat: msgspec.json.encode({"messages": chat}),
-            )
-        }
+        chats = {}
         addresses = {
             _HTTP: stack.enter_context(lab.tokend(model=model)).http,
             VLLM: stack.enter_context(lab.vllm_rs(model=model)).address,

@@ -171,8 +171,6 @@ def _plain_rows(lab: Lab, rig: _Rig, fresh: Fresh) -> list[list[object]]:
         rig.row("Alone: 128 KB, p50 ms", lambda name: long[name].ms(_LONG, 0.5)),
         rig.row("Alone: 256 B, p50 ms", lambda name: short[name].ms(_SHORT, 0.5)),
         rig.row("Mixed: 128 KB, p50 ms", lambda name: mixed[name].ms(_LONG, 0.5)),
-        rig.row("Mixed: 128 KB, p99 ms", lambda name: mixed[name].ms(_LONG, 0.99)),
-        rig.row("Mixed: 256 B, p50 ms", lambda name: mixed[name].ms(_SHORT, 0.5)),
         rig.row("Mixed: 256 B, p99 ms", lambda name: mixed[name].ms(_SHORT, 0.99)),
         rig.row("Mixed: frontend CPU ms a chat", lambda name: mixed[name].per_chat(mixed[name].frontend_cpu)),
         ["Mixed: chats/s", *rates.values(), times(rates[_PLUGIN], rates[_STOCK])],
